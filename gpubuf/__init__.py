@@ -1,0 +1,1 @@
+from gpubuf.errors import FormatError, NotReady

@@ -1,0 +1,160 @@
+"""One vocabulary over NumPy and torch, so that index arithmetic is written once.
+
+On the CPU, state lives in NumPy arrays, whose calls cost a third of torch's; on a GPU it lives in
+tensors. Operators, indexing and most methods already agree. This module holds what does not.
+Dtypes are always named by torch.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+Array: TypeAlias = Any
+"""An `np.ndarray` or a `torch.Tensor`."""
+
+Shape: TypeAlias = int | Sequence[int]
+
+NUMPY_DTYPES: dict[torch.dtype, np.dtype] = {
+    getattr(torch, name): np.dtype(name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64"),
+    )
+}
+# NumPy has no bfloat16. A one-member record carries its bits, and refuses arithmetic.
+BFLOAT16 = NUMPY_DTYPES[torch.bfloat16] = np.dtype([("bfloat16", np.int16)])
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """The same memory as a tensor."""
+    if isinstance(array, torch.Tensor):
+        return array
+    if array.dtype is BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    """The same memory as a NumPy array, or a copy if it lies on a device."""
+    if not isinstance(array, torch.Tensor):
+        return array
+    if array.dtype is torch.bfloat16:
+        return array.view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return array.numpy(force=True)
+
+
+class NumpyArrays:
+    """The vocabulary for the CPU."""
+
+    where = staticmethod(np.where)
+    minimum = staticmethod(np.minimum)
+    maximum = staticmethod(np.maximum)
+    concatenate = staticmethod(np.concatenate)
+    exp = staticmethod(np.exp)
+    log = staticmethod(np.log)
+    isfinite = staticmethod(np.isfinite)
+    asarray = staticmethod(to_numpy)
+
+    def empty(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
+        return np.empty(shape, NUMPY_DTYPES[dtype])
+
+    def zeros(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
+        return np.zeros(shape, NUMPY_DTYPES[dtype])
+
+    def arange(self, *bounds: int) -> Array:
+        return np.arange(*bounds, dtype=np.int64)
+
+    def cast(self, array: Array, dtype: torch.dtype) -> Array:
+        if dtype is torch.bfloat16 or array.dtype is BFLOAT16:
+            return to_numpy(to_tensor(array).to(dtype))
+        return array.astype(NUMPY_DTYPES[dtype], copy=False)
+
+    def contiguous(self, array: Array) -> Array:
+        return np.ascontiguousarray(array)
+
+    def take(self, array: Array, rows: Array, out: Array = None) -> Array:
+        """`array[rows]`, for rows known to be in range."""
+        return array.take(rows, 0, out, "clip")
+
+    def nonzero(self, mask: Array) -> Array:
+        """Indices of the true values of a vector. Waits for a device."""
+        return mask.nonzero()[0]
+
+    def search(self, ascending: Array, values: Array) -> Array:
+        """How many entries are at most each value."""
+        return ascending.searchsorted(values, "right")
+
+    def argsort(self, vector: Array) -> Array:
+        return vector.argsort(kind="stable")
+
+    def smallest(self, vector: Array, count: int) -> Array:
+        """The `count` smallest values, ascending."""
+        return np.sort(np.partition(vector, count - 1)[:count])
+
+    def logcumsumexp(self, array: Array) -> Array:
+        return np.logaddexp.accumulate(array, 0)
+
+
+class TorchArrays:
+    """The vocabulary for a device. Nothing here waits for it unless it says so."""
+
+    where = staticmethod(torch.where)
+    minimum = staticmethod(torch.clamp_max)  # unlike torch.minimum, these take numbers too
+    maximum = staticmethod(torch.clamp_min)
+    concatenate = staticmethod(torch.cat)
+    exp = staticmethod(torch.exp)
+    log = staticmethod(torch.log)
+    isfinite = staticmethod(torch.isfinite)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def asarray(self, array: Array) -> Array:
+        """Waits, if the array has to be moved."""
+        return to_tensor(array).to(self.device)
+
+    def empty(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
+        return torch.empty(shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
+
+    def zeros(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
+        return torch.zeros(shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
+
+    def arange(self, *bounds: int) -> Array:
+        return torch.arange(*bounds, device=self.device)
+
+    def cast(self, array: Array, dtype: torch.dtype) -> Array:
+        return array.to(dtype)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def take(self, array: Array, rows: Array, out: Array = None) -> Array:
+        return array[rows] if out is None else out.copy_(array[rows])
+
+    def nonzero(self, mask: Array) -> Array:
+        return mask.nonzero()[:, 0]
+
+    def search(self, ascending: Array, values: Array) -> Array:
+        return torch.searchsorted(ascending, values, right=True)
+
+    def argsort(self, vector: Array) -> Array:
+        return vector.argsort(stable=True)
+
+    def smallest(self, vector: Array, count: int) -> Array:
+        return vector.topk(count, largest=False).values
+
+    def logcumsumexp(self, array: Array) -> Array:
+        return array.logcumsumexp(0)
+
+
+Arrays: TypeAlias = NumpyArrays | TorchArrays
+NUMPY = NumpyArrays()
+torch_arrays = cache(TorchArrays)
+
+
+def arrays_of(array: Array) -> Arrays:
+    """The vocabulary that makes arrays like this one."""
+    return NUMPY if isinstance(array, np.ndarray) else torch_arrays(array.device)
