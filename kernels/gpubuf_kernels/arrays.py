@@ -26,13 +26,16 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype] = {
 }
 # NumPy has no bfloat16. A one-member record carries its bits, and refuses arithmetic.
 BFLOAT16 = NUMPY_DTYPES[torch.bfloat16] = np.dtype([("bfloat16", np.int16)])
+TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
+# torch cannot index the wide unsigned types, so their bits move as signed ones.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def to_tensor(array: Array) -> torch.Tensor:
     """The same memory as a tensor."""
     if isinstance(array, torch.Tensor):
         return array
-    if array.dtype is BFLOAT16:
+    if array.dtype.names:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -64,11 +67,15 @@ class NumpyArrays:
     def zeros(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
         return np.zeros(shape, NUMPY_DTYPES[dtype])
 
+    def full(self, value: float, dtype: torch.dtype) -> Array:
+        """One value, with no axes."""
+        return self.cast(np.array(value), dtype)
+
     def arange(self, *bounds: int) -> Array:
         return np.arange(*bounds, dtype=np.int64)
 
     def cast(self, array: Array, dtype: torch.dtype) -> Array:
-        if dtype is torch.bfloat16 or array.dtype is BFLOAT16:
+        if dtype is torch.bfloat16 or array.dtype.names:
             return to_numpy(to_tensor(array).to(dtype))
         return array.astype(NUMPY_DTYPES[dtype], copy=False)
 
@@ -78,6 +85,33 @@ class NumpyArrays:
     def take(self, array: Array, rows: Array, out: Array = None) -> Array:
         """`array[rows]`, for rows known to be in range."""
         return array.take(rows, 0, out, "clip")
+
+    def put(self, array: Array, rows: Array, values: Array) -> None:
+        array[rows] = values
+
+    def dtype_of(self, array: Array) -> torch.dtype:
+        return TORCH_DTYPES[array.dtype]
+
+    def copy(self, array: Array) -> Array:
+        return array.copy()
+
+    def truth(self, flags: Array) -> Array:
+        """Flags of any dtype as bool."""
+        return self.cast(flags, torch.bool)
+
+    def extremes(self, vector: Array) -> tuple[int, int]:
+        """The least and the greatest value. Waits for a device."""
+        return vector.item(vector.argmin()), vector.item(vector.argmax())  # faster than min()
+
+    def row_sums(self, matrix: Array) -> Array:
+        return np.einsum("ij->i", matrix)  # several times faster than sum(1) on short rows
+
+    def row_cumsums(self, matrix: Array) -> Array:
+        return matrix.cumsum(1)
+
+    def first_true(self, matrix: Array) -> Array:
+        """The column of each row's first true value."""
+        return matrix.argmax(1)
 
     def nonzero(self, mask: Array) -> Array:
         """Indices of the true values of a vector. Waits for a device."""
@@ -122,6 +156,9 @@ class TorchArrays:
     def zeros(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
         return torch.zeros(shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
 
+    def full(self, value: float, dtype: torch.dtype) -> Array:
+        return torch.full((), value, dtype=dtype, device=self.device)
+
     def arange(self, *bounds: int) -> Array:
         return torch.arange(*bounds, device=self.device)
 
@@ -132,7 +169,33 @@ class TorchArrays:
         return array.contiguous()
 
     def take(self, array: Array, rows: Array, out: Array = None) -> Array:
-        return array[rows] if out is None else out.copy_(array[rows])
+        values = array.view(_SIGNED.get(array.dtype, array.dtype))[rows].view(array.dtype)
+        return values if out is None else out.copy_(values)
+
+    def put(self, array: Array, rows: Array, values: Array) -> None:
+        dtype = _SIGNED.get(array.dtype, array.dtype)
+        array.view(dtype)[rows] = values.view(dtype)
+
+    def dtype_of(self, array: Array) -> torch.dtype:
+        return array.dtype
+
+    def copy(self, array: Array) -> Array:
+        return array.clone()
+
+    def truth(self, flags: Array) -> Array:
+        return flags.bool()
+
+    def extremes(self, vector: Array) -> tuple[int, int]:
+        return int(vector.min()), int(vector.max())
+
+    def row_sums(self, matrix: Array) -> Array:
+        return matrix.sum(1)
+
+    def row_cumsums(self, matrix: Array) -> Array:
+        return matrix.cpu().cumsum(1).to(self.device)  # a parallel scan need not ascend
+
+    def first_true(self, matrix: Array) -> Array:
+        return matrix.byte().argmax(1)
 
     def nonzero(self, mask: Array) -> Array:
         return mask.nonzero()[:, 0]

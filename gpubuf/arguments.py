@@ -1,0 +1,45 @@
+"""Checks of plain arguments, with errors that name them."""
+
+import math
+import operator
+from collections.abc import Collection, Iterable
+from numbers import Real
+from typing import Any
+
+
+def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    _check_range(name, number, least, most)
+    return number
+
+
+def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if not isinstance(value, Real) and getattr(value, "ndim", None) != 0:
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    _check_range(name, float(value), least, most)
+    return float(value)
+
+
+def _check_range(name: str, number: float, least: float, most: float) -> None:
+    if not least <= number <= most:
+        limits = f"at least {least}" if most == math.inf else f"between {least} and {most}"
+        raise ValueError(f"{name} must be {limits}, not {number}")
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> Any:
+    if not any(value == option for option in options):
+        raise ValueError(f"{name} must be one of {list(options)}, not {value!r}")
+    return value
+
+
+def names(name: str, value: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    """One field's name or several, without repeats."""
+    chosen = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
+    if unknown := [key for key in chosen if key not in known]:
+        raise ValueError(f"{name} names the unknown fields {unknown}; there are {list(known)}")
+    return chosen

@@ -1,0 +1,123 @@
+"""Allocating rings in device memory, in host memory or on disk, and refusing what cannot fit."""
+
+import mmap
+import os
+import shutil
+import uuid
+import weakref
+from collections import defaultdict
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gpubuf.backend import Backend
+from gpubuf.fields import Store
+from gpubuf_kernels import twin
+from gpubuf_kernels.arrays import NUMPY, NUMPY_DTYPES, Array, to_tensor
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Need(NamedTuple):
+    name: str
+    store: Store
+    nbytes: int
+
+
+def size_text(nbytes: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def too_big(needs: list[Need], cause: str) -> MemoryError:
+    rows = (f"  {n.name}: {n.nbytes:,} bytes ({size_text(n.nbytes)}) in {n.store}" for n in needs)
+    return MemoryError(
+        f"the buffer does not fit: {cause}\n" + "\n".join(rows) + "\n"
+        "Lower capacity, compress frames with Image(max_bytes=...), or move the buffer or a large "
+        "field with store='host' or store=Path(folder)."
+    )
+
+
+def check_room(needs: list[Need], backend: Backend) -> None:
+    """Host and disk pages are claimed when first written, so a lack of them would show late."""
+    totals: dict[Store, int] = defaultdict(int)
+    for need in needs:
+        on_cpu = need.store == "device" and backend.device.type == "cpu"
+        totals["host" if on_cpu else need.store] += need.nbytes
+    for store, total in totals.items():
+        if total > (room := _room(store, backend.device)):
+            cause = f"it needs {size_text(total)} in {store}, which has {size_text(room)}"
+            raise too_big(needs, cause)
+
+
+def _room(store: Store, device: torch.device) -> float:
+    if isinstance(store, Path):
+        store.mkdir(parents=True, exist_ok=True)
+        if any(store.iterdir()):
+            raise ValueError(f"a store on disk needs an empty folder, and {store} holds files")
+        return shutil.disk_usage(store).free
+    if store == "device":
+        return torch.cuda.get_device_properties(device).total_memory
+    if os.name != "posix":
+        return float("inf")  # Windows claims pages at once, so the allocation itself fails
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    return physical if limit == "max" else min(physical, int(limit))
+
+
+def is_staged(store: Store, backend: Backend) -> bool:
+    """Whether the device's kernels cannot reach this store, so that rows pass through the host."""
+    if backend.on_host or store == "device":
+        return False
+    return isinstance(store, Path) or backend.kernels is twin
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, store: Store, backend: Backend) -> Array:
+    """Uninitialised rows: a NumPy array if they are staged, else an array that kernels take."""
+    if isinstance(store, Path):
+        return _on_disk(shape, dtype, store)
+    if is_staged(store, backend):
+        return NUMPY.empty(shape, dtype)
+    if store == "host" and backend.device.type == "cuda":
+        return _pinned(shape, dtype, backend.device)
+    return backend.state(shape, dtype, zeroed=False)
+
+
+def _on_disk(shape: tuple[int, ...], dtype: torch.dtype, folder: Path) -> np.ndarray:
+    with open(folder / f"{uuid.uuid4().hex}.ring", "x+b") as file:
+        if hasattr(os, "posix_fallocate"):  # a disk that filled up later would kill the process
+            os.posix_fallocate(file.fileno(), 0, prod(shape) * dtype.itemsize)
+        rows = np.memmap(file, NUMPY_DTYPES[dtype], "r+", shape=shape)
+    weakref.finalize(rows, _remove, Path(file.name).absolute(), os.getpid())
+    return rows.view(np.ndarray)
+
+
+def _remove(path: Path, owner: int) -> None:
+    """Rings mean nothing without their buffer's cursors, so they go with it."""
+    if os.getpid() == owner:
+        path.unlink(missing_ok=True)
+
+
+def _pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Pin ordinary pages: torch's pinned allocator would round the size up to a power of two."""
+    nbytes = prod(shape) * dtype.itemsize
+    block = np.empty(nbytes + 2 * mmap.PAGESIZE, np.uint8)  # no page is shared with another array
+    pages = block[-block.ctypes.data % mmap.PAGESIZE :][:nbytes]
+    portable_and_mapped = 3
+    if int(torch.cuda.cudart().cudaHostRegister(pages.ctypes.data, nbytes, portable_and_mapped)):
+        raise MemoryError(f"CUDA could not pin {size_text(nbytes)} of host memory")
+    rows = pages.view(NUMPY_DTYPES[dtype]).reshape(shape)
+    ring = to_tensor(rows)
+    weakref.finalize(ring, _unpin, pages, device, os.getpid()).atexit = False
+    return ring
+
+
+def _unpin(pages: np.ndarray, device: torch.device, owner: int) -> None:
+    if os.getpid() == owner:
+        torch.cuda.synchronize(device)  # a kernel may still be reading
+        torch.cuda.cudart().cudaHostUnregister(pages.ctypes.data)

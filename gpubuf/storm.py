@@ -1,0 +1,110 @@
+"""A replacement for STORM's `replay_buffer.py`: `from gpubuf.storm import ReplayBuffer`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpubuf import arguments
+from gpubuf.buffer import Buffer
+from gpubuf.datasets import read
+from gpubuf.fields import Field, Image
+from gpubuf.samplers import Mix, Pixels, Windows
+from gpubuf.samplers.base import DEFAULT_PIXELS
+
+Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+class ReplayBuffer:
+    """STORM's interface over a `Buffer`. Windows cross episodes, but never the write head.
+
+    Args:
+        store_on_gpu: False stores on the host. Without CUDA, everything runs on the CPU.
+        pixels: the form of sampled frames. `Pixels(layout="channels_last")` gives the strides of
+            STORM's own batches.
+    """
+
+    def __init__(
+        self,
+        obs_shape: Sequence[int],
+        num_envs: int,
+        max_length: int = 1_000_000,
+        warmup_length: int = 50_000,
+        store_on_gpu: bool = False,
+        *,
+        pixels: Pixels = DEFAULT_PIXELS,
+    ) -> None:
+        self.num_envs = num_envs
+        self.max_length = max_length
+        self.warmup_length = warmup_length
+        self.store_on_gpu = store_on_gpu
+        self.external_buffer_length: int | None = None
+        scalars = dict.fromkeys(("action", "reward", "terminated"), Field())
+        self.buffer = Buffer(
+            {"obs": Image(tuple(obs_shape)), **scalars},
+            max_length,
+            num_envs=num_envs,
+            store="device" if store_on_gpu else "host",
+        )
+        self.demonstrations: Buffer | None = None
+        self._pixels = pixels
+        self._samplers: dict[tuple[str, int], Any] = {}  # by kind and window length
+        self._appended = 0  # counted here, since STORM asks ready() each step and len() would wait
+
+    def __len__(self) -> int:
+        return self.length * self.num_envs
+
+    @property
+    def length(self) -> int:
+        """Steps in each env."""
+        return min(self._appended, self.max_length // self.num_envs)
+
+    def ready(self) -> bool:
+        return len(self) > self.warmup_length
+
+    def append(self, obs: Any, action: Any, reward: Any, termination: Any) -> None:
+        """Add one step: each `[num_envs, ...]`, with `obs` uint8 HWC."""
+        self.buffer.add({"obs": obs, "action": action, "reward": reward, "terminated": termination})
+        self._appended += 1
+
+    def load_trajectory(self, path: str | os.PathLike[str]) -> None:
+        """Load demonstrations from a STORM pickle, in place of any earlier ones."""
+        self.demonstrations = read(path, format="storm", like=self.buffer, store=self.buffer.store)
+        self.external_buffer_length = len(self.demonstrations)
+        self._samplers = {key: s for key, s in self._samplers.items() if key[0] == "online"}
+
+    def sample(
+        self, batch_size: int, external_batch_size: int, batch_length: int, to_device: Any = "cuda"
+    ) -> Sample:
+        """float32 `obs [B + external, T, C, H, W]` in [0, 1], `action`, `reward`, `termination`."""
+        if arguments.integer("external_batch_size", external_batch_size, 0):
+            batch = self._sampler("mixed", batch_length).sample(batch_size, external_batch_size)
+        else:
+            batch = self._sampler("online", batch_length).sample(batch_size)
+        return self._deliver(batch, to_device)
+
+    def sample_external(self, batch_size: int, batch_length: int, to_device: Any = "cuda") -> Sample:
+        """Demonstrations alone, with `obs` uint8 `[B, T, H, W, C]`."""
+        return self._deliver(self._sampler("external", batch_length).sample(batch_size), to_device)
+
+    def _sampler(self, kind: str, length: int) -> Any:
+        if (kind, length) not in self._samplers:
+            sampler: Windows | Mix
+            if kind == "online":
+                sampler = Windows(self.buffer, length, pixels=self._pixels)
+            elif self.demonstrations is None:
+                raise RuntimeError("no demonstrations are loaded; call load_trajectory first")
+            elif kind == "external":
+                sampler = Windows(self.demonstrations, length, pixels=None)
+            else:
+                shown = Windows(self.demonstrations, length, pixels=self._pixels)
+                sampler = Mix(self._sampler("online", length), shown)
+            self._samplers[kind, length] = sampler
+        return self._samplers[kind, length]
+
+    def _deliver(self, batch: dict[str, torch.Tensor], device: Any) -> Sample:
+        sample = batch["obs"], batch["action"], batch["reward"], batch["terminated"]
+        if self.buffer.device.type == "cpu" or device == "cuda":
+            return sample
+        return tuple(tensor.to(device) for tensor in sample)  # type: ignore[return-value]

@@ -1,0 +1,199 @@
+"""Moving rows out of rings and into them: one launch for all fields."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from gpubuf_kernels.types import Form, Placement, Read, Write
+
+TILE = 4096  # elements a program moves: with 4 warps, two 16-byte loads a thread for frames
+MOST_ROWS = 128  # each row costs an int64 address, so tiles of narrow rows are kept short
+
+
+class Tiling(NamedTuple):
+    """One program moves `rows` rows by `block` elements, and `parts` programs cover a row."""
+
+    rows: int
+    block: int
+    parts: int
+
+    def programs(self, rows: int) -> int:
+        return -(-rows // self.rows) * self.parts
+
+
+@lru_cache(1024)
+def _tiling(width: int) -> Tiling:
+    block = min(TILE, 1 << (width - 1).bit_length())
+    return Tiling(min(MOST_ROWS, TILE // block), block, -(-width // block))
+
+
+@triton.jit
+def _tile(program, count, T: tl.constexpr):
+    """A program's rows [T.rows, 1] and columns [1, T.block], and the job's number of programs."""
+    row = program // T.parts * T.rows + tl.arange(0, T.rows)[:, None]
+    column = (program % T.parts).to(tl.int32) * T.block + tl.arange(0, T.block)[None, :]
+    return row, column, (count + T.rows - 1) // T.rows * T.parts
+
+
+@triton.jit
+def _scaled(byte, dtype: tl.constexpr, F: tl.constexpr):
+    """Correctly rounded, as on the CPU: Triton's own float32 division is approximate."""
+    if dtype == tl.float64:
+        divisor = tl.full(byte.shape, F.divisor, tl.float64)
+        value = byte.to(tl.float64) / divisor + tl.full(byte.shape, F.shift, tl.float64)
+    else:
+        value = tl.div_rn(byte.to(tl.float32), tl.full(byte.shape, F.divisor, tl.float32))
+        if F.shift != 0.0:
+            value += tl.full(byte.shape, F.shift, tl.float32)
+    return value
+
+
+@triton.jit
+def _read(
+    program, source, ids, out, places, batch, total, offset, F: tl.constexpr, T: tl.constexpr
+):
+    """Do this job's share, if `program` is one of its own. Returns its number among the rest."""
+    count = batch * (F.outer * F.inner)
+    row, column, programs = _tile(program, count, T)
+    if (program >= 0) & (program < programs):
+        present = row < count
+        inside = present & (column < F.stack * F.width)
+        if F.interleave:
+            plane = column % (F.stack * F.channels)
+            member = plane // F.channels
+            element = plane % F.channels * (F.width // F.channels)
+            element += column // (F.stack * F.channels)
+        elif F.stack > 1:
+            member, element = column // F.width, column % F.width
+        else:
+            member, element = 0, column
+        if F.stack > 1:
+            step = tl.load(ids + row * F.stack + member, inside, -1)
+        else:
+            step = tl.load(ids + row, present, -1)
+        live = inside & (step >= 0)
+        value = tl.load(source + step % F.capacity * F.width + element, live, 0)
+        if F.divisor != 0.0:
+            value = _scaled(value, out.dtype.element_ty, F)
+            if F.padded:
+                value = tl.where(live, value, 0.0)
+
+        sample = row // F.inner
+        outer = 0
+        if F.outer > 1:
+            outer = sample // batch
+            sample -= outer * batch
+        if places is not None:
+            sample = tl.load(places + sample, present, 0)
+        target = (outer * total + offset + sample) * F.inner + row % F.inner
+        tl.store(out + target * (F.stack * F.width) + column, value, inside)
+    return program - programs
+
+
+@triton.jit(do_not_specialize=["batch", "total", "offset"])
+def _gather_kernel(
+    sources,
+    ids,
+    outs,
+    places,
+    batch: tl.int64,
+    total: tl.int64,
+    offset: tl.int64,
+    FORMS: tl.constexpr,
+    TILINGS: tl.constexpr,
+):
+    program = tl.program_id(0).to(tl.int64)
+    for j in tl.static_range(len(outs)):
+        program = _read(
+            program, sources[j], ids[j], outs[j], places, batch, total, offset, FORMS[j], TILINGS[j]
+        )
+
+
+@lru_cache(1024)
+def _gather_plan(forms: tuple[Form, ...], batch: int) -> tuple[tuple[Tiling, ...], int]:
+    tilings = tuple(_tiling(form.stack * form.width) for form in forms)
+    pairs = zip(forms, tilings, strict=True)
+    return tilings, sum(tiling.programs(batch * form.outer * form.inner) for form, tiling in pairs)
+
+
+def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
+    sources, ids, outs, forms = zip(*reads, strict=True)
+    ids = tuple(steps.contiguous() for steps in ids)
+    batch = ids[0].numel() // (forms[0].outer * forms[0].inner * forms[0].stack)
+    total, offset, places = place or (batch, 0, None)
+    tilings, programs = _gather_plan(forms, batch)
+    _gather_kernel[(programs,)](sources, ids, outs, places, batch, total, offset, forms, tilings)
+
+
+class _Ring(NamedTuple):
+    capacity: int
+    width: int
+    channels: int  # unless 0, the values are interleaved and the ring is planar
+
+
+@triton.jit
+def _write(
+    program, ring, values, ids, mask, count, length, envs, R: tl.constexpr, T: tl.constexpr
+):
+    row, column, programs = _tile(program, count * length, T)
+    if (program >= 0) & (program < programs):
+        present = row < count * length
+        time = row // count
+        lane = row - time * count
+        if mask is not None:
+            present &= tl.load(mask + lane, present, 0) != 0
+        step = tl.load(ids + lane, present, 0) + time * envs
+        element = column
+        if R.channels > 0:
+            pixels = R.width // R.channels
+            element = column % pixels * R.channels + column // pixels
+        inside = present & (column < R.width)
+        value = tl.load(values + row * R.width + element, inside)
+        tl.store(ring + step % R.capacity * R.width + column, value, inside)
+    return program - programs
+
+
+@triton.jit(do_not_specialize=["count", "length", "envs"], do_not_specialize_on_alignment=["ids"])
+def _scatter_kernel(
+    rings,
+    values,
+    ids,
+    mask,
+    count: tl.int64,
+    length: tl.int64,
+    envs: tl.int64,
+    RINGS: tl.constexpr,
+    TILINGS: tl.constexpr,
+):
+    program = tl.program_id(0).to(tl.int64)
+    for j in tl.static_range(len(rings)):
+        program = _write(
+            program, rings[j], values[j], ids, mask, count, length, envs, RINGS[j], TILINGS[j]
+        )
+
+
+def scatter(
+    writes: Sequence[Write], ids: torch.Tensor, envs: int, mask: torch.Tensor | None = None
+) -> None:
+    length, count = writes[0][1].shape[:2]
+    rings, arrays, layouts = [], [], []
+    for ring, values in writes:
+        channels = 0
+        if not values.is_contiguous():
+            if values.ndim == 5 and values.movedim(2, -1).is_contiguous():
+                channels = values.shape[2]
+            else:
+                values = values.contiguous()
+        rings.append(ring)
+        arrays.append(values)
+        layouts.append(_Ring(len(ring), prod(ring.shape[1:]), channels))
+    tilings = tuple(_tiling(layout.width) for layout in layouts)
+    programs = sum(tiling.programs(length * count) for tiling in tilings)
+    _scatter_kernel[(programs,)](
+        tuple(rings), tuple(arrays), ids, mask, count, length, envs, tuple(layouts), tilings
+    )

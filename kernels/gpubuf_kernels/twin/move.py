@@ -1,0 +1,98 @@
+"""Moving rows out of rings and into them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpubuf_kernels.arrays import Array, arrays_of, to_tensor
+from gpubuf_kernels.types import Form, Placement, Read, Write
+
+# Frames are fetched, converted and scaled this many elements at a time, so that each pass after
+# the first finds them in the cache.
+CHUNK_ELEMENTS = 1 << 20
+
+
+def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
+    """Fill each output with its source's rows at the ids, converted as its form says."""
+    known_ids = rows = None
+    known_capacity = 0
+    for source, ids, out, form in reads:
+        if form.channels:
+            _gather_frames(source, ids, out, form, place)
+            continue
+        xp = arrays_of(ids)
+        if ids is not known_ids or form.capacity != known_capacity:
+            known_ids, known_capacity, rows = ids, form.capacity, ids % form.capacity
+        values = xp.take(source, rows, out if place is None else None)
+        if form.padded:
+            values[ids < 0] = 0
+        if place is not None:
+            target = out.reshape(form.outer, place.total, -1)
+            batch = _count(ids) // (form.outer * form.inner)
+            target[:, place.select(batch)] = values.reshape(form.outer, batch, -1)
+
+
+def _count(ids: Array) -> int:
+    return len(ids.reshape(-1))
+
+
+def _gather_frames(
+    source: Any, ids: Array, out: Array, form: Form, place: Placement | None
+) -> None:
+    xp = arrays_of(ids)
+    ids = ids.reshape(-1, form.stack)
+    planes, pixels = form.stack * form.channels, form.width // form.channels
+    shape = (pixels, planes) if form.interleave else (planes, pixels)
+    frames = to_tensor(out).view(-1, *shape)
+    targets = None
+    if place is not None and form.outer == 1 and place.rows is None:
+        frames = frames[place.offset * form.inner :]
+    elif place is not None:
+        targets = to_tensor(xp.arange(len(frames))).view(form.outer, place.total, form.inner)
+        batch = len(ids) // (form.outer * form.inner)
+        targets = targets[:, place.select(batch)].reshape(-1)
+
+    chunk = min(len(ids), max(1, CHUNK_ELEMENTS // (planes * pixels)))
+    planar = xp.empty((chunk * form.stack, *source.shape[1:]), torch.uint8)
+    # Half floats are computed in float32 and rounded once.
+    exact = torch.promote_types(frames.dtype, torch.float32) if form.divisor else frames.dtype
+    direct = targets is None and exact == frames.dtype
+    scratch = frames if direct else frames.new_empty((chunk, *shape), dtype=exact)
+    # Given a plain number, CUDA would multiply by its reciprocal and round differently.
+    divisor = frames.new_full((), form.divisor, dtype=exact)
+    for start in range(0, len(ids), chunk):
+        part = ids[start : start + chunk]
+        span = slice(start, start + len(part))
+        fetched = planar[: len(part) * form.stack]
+        _fetch(source, part.reshape(-1), fetched, form)
+        raw = to_tensor(fetched).view(-1, planes, pixels)
+        work = scratch[span] if direct else scratch[: len(part)]
+        work.copy_(raw.mT if form.interleave else raw)
+        if form.divisor:
+            work.div_(divisor)
+        if form.shift:
+            work.add_(form.shift)
+        if form.padded:
+            work.index_fill_(0, to_tensor(xp.nonzero(part[:, 0] < 0)), 0)
+        if targets is not None:
+            frames.index_copy_(0, targets[span], work.to(frames.dtype))
+        elif not direct:
+            frames[span] = work
+
+
+def _fetch(source: Any, ids: Array, out: Array, form: Form) -> None:
+    arrays_of(ids).take(source, ids % form.capacity, out)
+
+
+def scatter(writes: Sequence[Write], ids: Array, envs: int, mask: Array = None) -> None:
+    """Store `values[l, i]` at the id `ids[i] + l * envs`, where `mask[i]` is true.
+
+    No two of those ids may share a row.
+    """
+    xp = arrays_of(ids)
+    length = len(writes[0][1])
+    kept = slice(None) if mask is None else xp.nonzero(mask)
+    rows = (ids[kept] + xp.arange(0, length * envs, envs)[:, None]) % len(writes[0][0])
+    for ring, values in writes:
+        xp.put(ring, rows, values[:, kept])
