@@ -1,0 +1,3 @@
+from gpubuf.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,167 @@
+"""The `gpubuf` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gpubuf import preview
+from gpubuf.datasets.catalog import FORMATS
+from gpubuf.datasets.dataset import Dataset
+from gpubuf.datasets.fitting import field_for
+from gpubuf.datasets.work import progress
+from gpubuf.fields import AnyField, Image
+from gpubuf.memory import size_text
+
+FASTEST_GIF = 50  # frames a second; viewers slow down anything faster
+
+
+@dataclass
+class Subject:
+    """What `inspect` needs to know, whatever kind of file it came from."""
+
+    kind: str
+    fields: Mapping[str, AnyField]
+    lengths: np.ndarray  # steps of each episode
+    # Given field names and a bool mask over the episodes, yields those as arrays [steps, ...].
+    episodes: Callable[[Sequence[str], np.ndarray], Iterator[Mapping[str, np.ndarray]]]
+    notes: dict[str, str] = field(default_factory=dict)  # further lines of the report
+
+
+def open_dataset(args: argparse.Namespace) -> Subject:
+    dataset = Dataset(args.path, args.format, args.keys)
+    names = dataset.names()
+    specs = dataset.specs(names.values())
+    others = [name for name in dataset.available if name not in names]
+    return Subject(
+        f"{dataset.format}, {len(dataset.files):,} file{'s' if dataset.files[1:] else ''}",
+        {name: field_for(specs[name]) for name in names},
+        dataset.lengths,
+        lambda keys, chosen: dataset.episodes({key: key for key in keys}, chosen),
+        {"other keys": ", ".join(others)} if others else {},
+    )
+
+
+def spread(values: np.ndarray) -> str:
+    parts = {"mean": values.mean(), "min": values.min(), "median": np.median(values)}
+    return ", ".join(f"{name} {v:,.6g}" for name, v in (parts | {"max": values.max()}).items())
+
+
+def outcomes(subject: Subject) -> Iterator[tuple[str, str]]:
+    """The lines that need every episode's rewards and flags to be read."""
+    keys = [key for key in ("reward", "terminated") if key in subject.fields]
+    returns, terminated = [], 0
+    with progress("reading", len(subject.lengths), "episode") as bar:
+        for episode in subject.episodes(keys, np.ones(len(subject.lengths), bool)):
+            if "reward" in episode:
+                returns.append(episode["reward"].sum(0, dtype=float).reshape(-1))
+            terminated += bool(np.any(episode.get("terminated", False)))
+            bar.update()
+    yield "episodes", f"{len(subject.lengths):,}, of which {terminated:,} reach a termination"
+    yield "lengths", spread(subject.lengths)
+    if not returns:
+        yield "returns", "none: there is no reward"
+    for index, values in enumerate(np.transpose(returns)):
+        yield "returns" + f"[{index}]" * (len(returns[0]) > 1), spread(values)
+
+
+def report(subject: Subject) -> Iterator[str]:
+    steps = int(subject.lengths.sum())
+    step_bytes = sum(spec.nbytes for spec in subject.fields.values())
+    lines = [
+        ("format", subject.kind),
+        ("steps", f"{steps:,}"),
+        *outcomes(subject),
+        ("memory", f"{size_text(steps * step_bytes)}, at {step_bytes:,} bytes a step"),
+        *subject.notes.items(),
+    ]
+    yield from aligned(lines)
+    yield ""
+    rows = [("field", "dtype", "shape", "memory")]
+    for name, spec in subject.fields.items():
+        shape = f"{spec.shape}" + (f" {spec.layout} image" if isinstance(spec, Image) else "")
+        rows.append(
+            (name, str(spec.dtype).removeprefix("torch."), shape, size_text(steps * spec.nbytes))
+        )
+    yield from aligned(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def printable(text: object) -> str:
+    """Names come from users' files, and must not be able to drive the terminal."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def draw(subject: Subject, args: argparse.Namespace) -> Iterator[str]:
+    images = {name: spec for name, spec in subject.fields.items() if isinstance(spec, Image)}
+    if not images:
+        raise ValueError("there is no image field to draw")
+    name = args.image or next(iter(images))
+    if name not in images:
+        raise ValueError(f"--image must be one of {list(images)}, not {name!r}")
+    count = len(subject.lengths)
+    if not -count <= args.episode < count:
+        raise ValueError(f"--episode must be from 0 to {count - 1}, not {args.episode}")
+    index = args.episode % count
+    keys = [key for key in (name, "reward") if key in subject.fields]
+    (episode,) = subject.episodes(keys, np.arange(count) == index)
+    frames = np.moveaxis(episode[name], 1 + images[name].layout.index("C"), -1)
+    if args.sheet:
+        preview.write_sheet(args.sheet.expanduser(), frames, episode.get("reward"))
+    if args.gif:
+        preview.write_gif(args.gif.expanduser(), frames, args.fps)
+    for path in filter(None, (args.sheet, args.gif)):
+        yield printable(f"wrote {path}: {name}, episode {index}, {len(frames):,} steps")
+
+
+def inspect(args: argparse.Namespace) -> None:
+    if not 0 < args.fps <= FASTEST_GIF:
+        raise ValueError(f"--fps must be above 0 and at most {FASTEST_GIF}, not {args.fps}")
+    subject = open_dataset(args)
+    print(*report(subject), sep="\n")
+    if args.sheet or args.gif:
+        print("", *draw(subject, args), sep="\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="gpubuf", description="Tools for replay data.")
+    about = "Print a dataset's format, fields, episodes, returns and the memory that it needs."
+    command = top.add_subparsers(required=True).add_parser("inspect", help=about, description=about)
+    command.set_defaults(run=inspect)
+    add = command.add_argument
+    add("path", nargs="+", type=Path, help="files or folders")
+    add("--format", choices=sorted(FORMATS), metavar="NAME", help="%(choices)s (default: detect)")
+    add("--keys", nargs="+", metavar="KEY", help="fields besides the action, reward and flags")
+    add("--sheet", type=Path, metavar="PNG", help="write a contact sheet of one episode")
+    add("--gif", type=Path, help="write a GIF of one episode")
+    add("--episode", type=int, default=0, metavar="N", help="which to draw (default: 0; last: -1)")
+    add("--image", metavar="KEY", help="which image field to draw (default: the first)")
+    add("--fps", type=float, default=20, help="the GIF's frames a second (default: 20)")
+    return top
+
+
+def complain(message: object, *_: object, **__: object) -> None:
+    print(f"gpubuf: {printable(message)}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = complain
+            args.run(args)
+    except (ValueError, OSError, ImportError) as error:
+        complain(error)
+        return 1
+    return 0

@@ -1,0 +1,78 @@
+"""`gpubuf inspect`."""
+
+import re
+
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+
+import dataset_fixtures as fx
+from gpubuf.cli import main
+
+
+def inspect(capsys, *arguments):
+    status = main(["inspect", *map(str, arguments)])
+    out, err = capsys.readouterr()
+    return status, re.sub(" +", " ", out), err
+
+
+def test_report(tmp_path, capsys):
+    truth = fx.rollouts((2, 4, 9))
+    for rollout in truth:
+        rollout.reward[:] = 0.5
+    status, out, _ = inspect(capsys, fx.write_d4rl(tmp_path, truth))
+    assert status == 0
+    assert {
+        "format d4rl, 1 file",
+        "steps 18",
+        "episodes 3, of which 2 reach a termination",
+        "lengths mean 6, min 3, median 5, max 10",
+        "returns mean 2.5, min 1, median 2, max 4.5",
+        "memory 504 B, at 28 bytes a step",
+        "other keys infos/qpos",
+        "obs float32 (3,) 216 B",
+    } <= set(out.splitlines())
+
+
+@pytest.mark.parametrize("write", [fx.write_exorl, fx.write_ogbench])
+def test_pictures_show_the_chosen_episode(tmp_path, capsys, write):
+    truth = fx.rollouts((2, 3), frame=(3, 8, 8) if write is fx.write_exorl else (8, 8, 3))
+    sheet, gif = tmp_path / "sheet.png", tmp_path / "episode.gif"
+    options = ["--sheet", sheet, "--gif", gif, "--episode", -1]
+    assert inspect(capsys, write(tmp_path, truth), *options)[0] == 0
+    frames = truth[1].obs.transpose(0, 2, 3, 1) if write is fx.write_exorl else truth[1].obs
+    with Image.open(gif) as image:
+        shown = [np.asarray(f.convert("RGB"))[::16, ::16] for f in ImageSequence.Iterator(image)]
+    np.testing.assert_array_equal(shown, frames)
+    with Image.open(sheet) as image:
+        pixels = np.asarray(image)
+    tiles = [pixels[16:144:16, 2 + 130 * i :: 16][:, :8] for i in range(4)]
+    np.testing.assert_array_equal(tiles, frames)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--episode", 4], "from 0 to 3"),
+        (["--image", "action"], "one of ['obs']"),
+        (["--keys", "reward"], "no image field"),
+        (["--fps", 0], "--fps"),
+        (["--format", "macaw"], "has no 'actions'"),
+        (["--gif", "no/such/folder/a.gif"], "No such file"),
+    ],
+)
+def test_errors_are_one_line(tmp_path, capsys, options, message):
+    fx.write_exorl(tmp_path, fx.rollouts(frame=(3, 8, 8)))
+    status, _, err = inspect(capsys, tmp_path, "--gif", tmp_path / "a.gif", *options)
+    assert status == 1 and message in err and err.count("\n") == 1
+
+
+def test_names_from_files_stay_text(tmp_path, capsys):
+    name = "\x1b[2J\n\x9b\u202e"
+    fx.write_dreamer(tmp_path, fx.rollouts(), extra=lambda r: {name: r.obs, "log_" + name: r.obs})
+    out = inspect(capsys, tmp_path)[1]
+    (tmp_path / f"{name}.npz").touch()
+    err = inspect(capsys, tmp_path)[2]
+    for text in (out, err):
+        assert r"\x1b[2J\n\x9b\u202e" in text
+        assert text.replace("\n", "").isprintable()

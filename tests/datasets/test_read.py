@@ -1,0 +1,244 @@
+"""`read`, and the options that it shares with `read_episodes`."""
+
+import pickle
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import h5py
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import dataset_fixtures as fx
+from dataset_fixtures import assert_episodes, expected, rollouts
+from gpubuf import Buffer, Field, FormatError, Image, Mix, Transitions, Windows
+from gpubuf.datasets import hdf5, read, read_episodes, stream
+
+FLAG = Field((), torch.bool)
+
+
+def stored(buffer):
+    return {key: values.cpu().numpy() for key, values in buffer.steps().items()}
+
+
+@pytest.fixture
+def exorl(tmp_path, monkeypatch):
+    """A folder with pixels and physics, read in several blocks, and its steps."""
+    monkeypatch.setattr(stream, "BLOCK_BYTES", 2000)
+    truth = rollouts(frame=(3, 6, 5))
+    for rollout in truth:
+        rollout.physics = rollout.obs[:, 0, 0] / 7
+    fx.write_exorl(tmp_path, truth, stack=3, extra=lambda r: {"physics": r.physics})
+    return tmp_path, fx.joined(expected(r) | {"physics": r.physics} for r in truth)
+
+
+def test_a_frozen_buffer_of_exactly_the_steps(exorl):
+    path, wanted = exorl
+    buffer = read(path)
+    assert buffer.frozen and buffer.num_envs == 1 and buffer.capacity == len(buffer) == 21
+    assert buffer.fields["obs"] == Image((3, 6, 5), layout="CHW")
+    assert_episodes([stored(buffer)], [wanted])
+
+
+@pytest.mark.parametrize("name", fx.WRITERS)
+def test_transitions_are_those_that_happened(tmp_path, name):
+    truth = rollouts()
+    buffer = read(fx.WRITERS[name][1](tmp_path, truth), device="cpu")
+    batch = Transitions(buffer, gamma=0.5, seed=0).sample(500)
+    keys = ("obs", "action", "reward", "next_obs", "discount")
+    drawn = np.unique(np.column_stack([batch[key] for key in keys]), axis=0)
+    raw = fx.joined(map(fx.transitions, truth))
+    keys = ("observations", "actions", "rewards", "next_observations")
+    happened = np.column_stack([*(raw[key] for key in keys), 0.5 * ~raw["terminals"]])
+    np.testing.assert_array_equal(drawn, np.unique(happened, axis=0))
+
+
+@pytest.mark.parametrize("capacity", [None, 18])
+def test_macaw_returns_are_the_stored_ones(tmp_path, capacity):
+    truth = rollouts((3, 5, 1, 7, 5))  # 18 slots drop the first episode and wrap the last
+    keys = ["obs", "mc_rewards", "terminal_obs", "terminal_discounts"]
+    buffer = read(fx.write_macaw(tmp_path, truth, capacity), keys=keys)
+    batch = Transitions(buffer, gamma=fx.GAMMA, returns=True, seed=0).sample(500)
+    assert len(batch["id"].unique()) == (capacity or 21)
+    torch.testing.assert_close(batch["mc_return"], batch["mc_rewards"][:, 0])
+    torch.testing.assert_close(batch["final_discount"], batch["terminal_discounts"][:, 0])
+    assert torch.equal(batch["final_obs"], batch["terminal_obs"])
+
+
+def test_like_gives_a_buffer_that_mixes(exorl):
+    path, wanted = exorl
+    fields = {"pixels": Image((6, 5, 3)), "action": Field((2,), torch.float16)}
+    fields |= {"reward": Field((1,)), "done": Field(), "task": Field((2,), torch.int32)}
+    online = Buffer(fields | {"is_first": FLAG}, 64, num_envs=2)
+    rename = {"observation": "pixels", "terminated": "done"}
+    demos = read(path, like=online, rename=rename, fill={"task": 3, "reward": 9})
+    assert demos.fields == online.fields and demos.device == online.device
+    steps = {
+        "pixels": wanted["obs"].transpose(0, 2, 3, 1),
+        "action": np.float16(wanted["action"]),
+        "reward": wanted["reward"][:, None],
+        "done": np.float32(wanted["terminated"]),
+        "task": np.full((21, 2), 3, np.int32),
+        "is_first": wanted["is_first"],
+    }
+    assert_episodes([stored(demos)], [steps])
+    batch = Mix(Windows(online, 3), Windows(demos, 3)).sample(0, 4)
+    assert batch["pixels"].shape == (4, 3, 3, 6, 5)
+    whole = Windows(demos, 8, episodes="whole", seed=0).sample(200)
+    assert len(whole["id"][:, 0].unique()) == 4  # the last episode is closed too
+
+
+def test_like_takes_neither_a_byte_limit_nor_a_folder(exorl, tmp_path_factory):
+    path, wanted = exorl
+    fields = {"obs": Image((3, 6, 5), layout="CHW", max_bytes=1000)}
+    fields["action"] = Field((2,), store=tmp_path_factory.mktemp("online"))
+    demos = read(path, like=Buffer(fields, 8))
+    assert_episodes([stored(demos)], [{key: wanted[key] for key in fields}])
+
+
+def test_storm_rows_like_storms_own_buffer(tmp_path):
+    arrays = fx.storm_arrays(done=[4, 19])
+    (tmp_path / "demo.pkl").write_bytes(pickle.dumps(arrays))
+    scalars = dict.fromkeys(["action", "reward", "terminated"], Field())
+    like = Buffer({"obs": Image((8, 6, 3))} | scalars, 8)
+    wanted = {key: np.float32(arrays[key.replace("terminated", "done")]) for key in scalars}
+    got = stored(read(tmp_path / "demo.pkl", format="storm", like=like))
+    assert_episodes([got], [wanted | {"obs": arrays["obs"]}])
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({"pixels": Image((6, 5, 3))}, {}, r"no \['pixels'\].*rename=.*fill="),
+        ({"obs": Image((5, 6, 3))}, {}, r"'obs' has steps of shape \(6, 5, 3\)"),
+        ({"physics": Image((5, 1, 1))}, {}, "float64 pixels"),
+        ({"action": Field((2,), torch.int64)}, {}, "'action'.*int64"),
+        ({"task": Field((), torch.uint8)}, {"fill": {"task": 300}}, "fill.*task"),
+        ({"task": Field((2,))}, {"fill": {"task": [1, 2, 3]}}, "fill.*task"),
+        ({"reward": Field()}, {"fill": {"tsak": 1}}, "tsak"),
+        ({"reward": Field()}, {"device": "meta"}, "contradicts"),
+        (None, {"keys": ["nope"]}, "has no 'nope'.*physics"),
+        (None, {"rename": {"nope": "x"}}, "no 'nope' to rename"),
+        (None, {"rename": {"obs": "x", "physics": "x"}}, "same name"),
+        (None, {"rename": {"physics": "action"}}, "same name"),
+        (None, {"shard": (2, 2)}, "rank < world_size"),
+        (None, {"shard": (5, 6)}, "leave this shard none"),
+        (None, {"take": "all"}, "take must be"),
+        (None, {"max_steps": 0}, "at least 1"),
+        (None, {"format": "csv"}, "format must be"),
+        (None, {"relabel": lambda episode: episode["reward"][1:]}, "relabel must return"),
+    ],
+)
+def test_bad_options(exorl, fields, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(exorl[0], like=fields and Buffer(fields, 8), **options)
+
+
+@pytest.mark.parametrize(("take", "first"), [("start", 0), ("middle", 40), ("end", 80)])
+def test_a_slice_of_a_file(tmp_path, take, first):
+    (tmp_path / "demo.pkl").write_bytes(pickle.dumps(fx.storm_arrays(100)))
+    steps = stored(read(tmp_path, max_steps=20, take=take))
+    assert steps["action"].tolist() == list(range(first, first + 20))
+    assert steps["is_first"].tolist() == steps["is_last"].tolist()[::-1] == [True] + 19 * [False]
+
+
+@pytest.mark.parametrize("count", [1, 6, 7, 13, 21, 99])
+def test_slices_across_episodes_close_them(exorl, count):
+    path, wanted = exorl
+    first = max(0, 21 - count) // 2
+    wanted = {key: values[first : first + count] for key, values in wanted.items()}
+    if not wanted["is_last"][-1] and not wanted["terminated"][-1]:
+        wanted["truncated"][-1] = True
+    wanted["is_first"][0] = wanted["is_last"][-1] = True
+    assert_episodes([stored(read(path, max_steps=count, take="middle"))], [wanted])
+
+
+def test_shard_then_relabel_then_take(exorl):
+    path, wanted = exorl
+    seen = []
+
+    def relabel(episode):
+        seen.append(len(episode["physics"]))
+        return torch.from_numpy(np.roll(episode["physics"][:, 0], -1))
+
+    like = Buffer({"reward": Field()}, 8)
+    buffer = read(path, like=like, relabel=relabel, shard=(0, 2), max_steps=9, take="end")
+    assert seen == [6, 8]
+    rewards = np.float32([0, *wanted["physics"][9:16, 0], 0])
+    np.testing.assert_array_equal(stored(buffer)["reward"], rewards)
+
+
+def test_rewards_for_a_dataset_that_has_none(tmp_path):
+    path = fx.write_ogbench(tmp_path, rollouts((3,), terminate=False))
+    (episode,) = read_episodes(path, relabel=lambda episode: np.ones(len(episode["obs"])))
+    assert episode["reward"].tolist() == [1, 1, 1, 0]
+    buffer = read(path, fill={"reward": 0}, rename={"qpos": "joints"})
+    assert buffer.fields["reward"] == Field() and buffer.fields["joints"] == Field((3,))
+
+
+def test_errors_in_relabel_pass_through_and_nothing_stays_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "BLOCK_BYTES", 500)
+    path = fx.write_d4rl(tmp_path, rollouts((5,) * 12))
+    threads = set(threading.enumerate())
+    with pytest.raises(ZeroDivisionError) as caught:
+        read(path, relabel=lambda episode: 1 / 0)
+    assert caught.traceback  # still held, as in an interactive session
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
+    assert all(thread.daemon for thread in set(threading.enumerate()) - threads)
+
+
+def test_more_files_than_can_be_open(tmp_path):
+    resource = pytest.importorskip("resource")
+    fx.write_vd4rl(tmp_path, rollouts((3,) * 25 + (99,)), rows=3)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, limits[1]))
+    try:
+        assert len(read(tmp_path)) == 200
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_dataset_that_cannot_fit_is_refused_unread(tmp_path, monkeypatch):
+    rows = 100_000
+    arrays = {"actions": np.zeros(rows), "terminals": np.arange(rows) % 10 == 9}
+    path = fx.save_hdf5(tmp_path / "huge.hdf5", arrays)
+    with h5py.File(path, "a") as file:  # 5 TB that were never written take no space
+        file.create_dataset("observations", (rows, 4096, 4096, 3), "u1", chunks=(1, 256, 256, 3))
+    keys, original = [], hdf5.Hdf5.read
+    monkeypatch.setattr(hdf5.Hdf5, "read", lambda *a: keys.append(a[1]) or original(*a))
+    with pytest.raises(MemoryError, match="obs"):
+        read(path)
+    assert keys == ["terminals"]
+
+
+@pytest.mark.parametrize("write", [fx.write_ogbench, fx.write_d4rl, fx.write_robomimic])
+@pytest.mark.parametrize("lengths", [(20,) * 60, (600, 600)], ids=["short", "long"])
+def test_memory_stays_within_a_few_blocks_or_one_episode(tmp_path, monkeypatch, write, lengths):
+    monkeypatch.setattr(stream, "BLOCK_BYTES", 1 << 20)
+    truth = rollouts(lengths, frame=(1, 1, 1))
+    for rollout in truth:
+        rollout.obs = np.broadcast_to(rollout.obs, (len(rollout.obs), 64, 64, 3))
+    path = write(tmp_path, truth)
+    tracemalloc.start()
+    try:
+        total = sum(map(lambda episode: episode["obs"].nbytes, read_episodes(path)))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert total > 14e6 and peak < 0.7 * total
+
+
+def test_float_frames_fit_a_float_field(tmp_path):
+    arrays = fx.storm_arrays() | {"obs": np.full((20, 8, 6, 3), 0.5, np.float32)}
+    (tmp_path / "demo.pkl").write_bytes(pickle.dumps(arrays))
+    assert len(read(tmp_path, like=Buffer({"obs": Field((8, 6, 3))}, 8))) == 20
+    with pytest.raises(FormatError, match=r"demo\.pkl.*float32 pixels"):
+        read(tmp_path, like=Buffer({"obs": Image((8, 6, 3))}, 8))
+
+
+def test_importing_needs_no_extra():
+    code = "import sys, gpubuf.cli; print(sys.modules.keys() & {'h5py', 'PIL', 'pyarrow'})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

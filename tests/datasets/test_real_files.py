@@ -1,0 +1,80 @@
+"""Files written by other people's programs, in the folder that GPUBUF_DATA names."""
+
+import lzma
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+
+from dataset_fixtures import joined, real_file
+from gpubuf.datasets import read, read_episodes
+from gpubuf.datasets.dataset import Dataset
+
+# Path, format, episodes, steps, terminations, reward.
+TOTALS = [
+    ("storm/Pong.pkl.xz", "storm", 1, 2079, 0, 18),
+    ("storm/Freeway.pkl.xz", "storm", 1, 2048, 1, 34),
+    ("dreamer_episodes", "dreamer", 3, 1503, 0, 138.447311),
+    ("dreamerv3_chunks/crafter", "dreamerv3", 14, 2048, 13, 10.3),
+    ("d4rl/1k.hdf5", "d4rl", 2, 1000 + 2, 2, 627.105931),
+    ("d4rl/maze2d-umaze-v1-sparse.hdf5", "d4rl", 137, 10_000 + 136, 136, 815),
+    ("minari/door-human-v2", "minari", 25, 6729 + 25, 0, 20070.3308),
+    ("maniskill", "maniskill", 2, 100 + 2, 0, 2.180841),
+    ("robomimic/robosuite_wipe_demo.hdf5", "robomimic", 1, 174, 0, None),
+]
+
+
+@pytest.mark.parametrize(("name", "format", "episodes", "steps", "terminations", "reward"), TOTALS)
+def test_totals(name, format, episodes, steps, terminations, reward):
+    path = real_file(name)
+    assert Dataset(path).format == format
+    stored = {key: rows.numpy() for key, rows in read(path, device="cpu").steps().items()}
+    np.testing.assert_equal(stored, joined(read_episodes(path)))
+    assert len(stored["action"]) == steps
+    assert stored["is_first"].sum() == stored["is_last"].sum() == episodes
+    assert stored["terminated"].sum() == terminations
+    assert stored["truncated"].sum() == episodes - terminations
+    assert ("reward" in stored) == (reward is not None)
+    if reward is not None:
+        assert stored["reward"].sum(dtype=float) == pytest.approx(reward, rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_storm_rows_are_untouched():
+    path = real_file("storm/Freeway.pkl.xz")
+    raw, (ours,) = pickle.loads(lzma.decompress(path.read_bytes())), read_episodes(path)
+    for key in ("obs", "action", "reward"):
+        np.testing.assert_array_equal(ours[key], raw[key])
+    np.testing.assert_array_equal(ours["terminated"], raw["done"])
+
+
+def test_dreamer_actions_move_back_a_row():
+    folder = real_file("dreamer_episodes/walker_walk")
+    for path, ours in zip(sorted(folder.iterdir()), read_episodes(folder), strict=True):
+        with np.load(path) as raw:
+            np.testing.assert_array_equal(ours["image"], raw["image"])
+            np.testing.assert_array_equal(ours["action"][:-1], raw["action"][1:])
+            np.testing.assert_array_equal(ours["reward"][:-1], raw["reward"][1:])
+
+
+def test_crafter_player_moves_the_way_of_the_action():
+    moves = {(-1, 0): 1, (1, 0): 2, (0, -1): 3, (0, 1): 4}
+    seen = 0
+    for episode in read_episodes(real_file("dreamerv3_chunks"), keys=["player_pos"]):
+        for move, action in zip(
+            np.diff(episode["player_pos"], axis=0), episode["action"][:-1], strict=True
+        ):
+            if move.any():
+                assert moves[tuple(move)] == action
+                seen += 1
+    assert seen > 100
+
+
+def test_d4rl_next_steps_are_its_next_observations():
+    path = real_file("d4rl/1k.hdf5")
+    ours = joined(read_episodes(path))
+    with h5py.File(path) as raw:
+        np.testing.assert_array_equal(ours["obs"][~ours["is_first"]], raw["next_observations"])
+        np.testing.assert_array_equal(ours["obs"][~ours["is_last"]], raw["observations"])
+        np.testing.assert_array_equal(ours["action"][~ours["is_last"]], raw["actions"])
