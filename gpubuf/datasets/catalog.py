@@ -54,7 +54,7 @@ SIGNATURES: dict[tuple[bytes, ...], type[File]] = {
     (b"\x80", *OPENERS): Pickle,
 }
 DATA_FILE = re.compile(r".*\.(npz|h5|hdf5?|arrow|parquet|(pkl|pickle)(\.xz|\.gz)?)", re.I | re.S)
-PICKLE_BYTES = 96 << 20  # of loaded pickles kept from the scan, which saves loading them twice
+PICKLE_BYTES = 96 << 20  # of unpickled arrays kept from the scan, to save loading them twice
 
 
 def natural(path: Path) -> list[str | int]:
@@ -64,9 +64,9 @@ def natural(path: Path) -> list[str | int]:
 
 def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """The data files in and below a folder. Hidden files and those of other kinds are strays."""
-    if folder.resolve() in seen:
+    if (real := folder.resolve()) in seen:  # links can form a loop
         return
-    seen.add(folder.resolve())
+    seen.add(real)
     with blaming(folder):
         entries = sorted(sorted(folder.iterdir()), key=natural)
     for entry in entries:

@@ -32,7 +32,7 @@ class Hdf5(File):
     @property
     def handle(self) -> Any:
         if self._handle is None:
-            self._handle = self.h5py.File(self.path, "r", rdcc_nbytes=0)  # windows are the cache
+            self._handle = self.h5py.File(self.path, "r")
         return self._handle
 
     def _list(self, group: Any, prefix: str) -> None:
@@ -51,22 +51,25 @@ class Hdf5(File):
     def read(self, key: str, start: int, out: np.ndarray) -> None:
         h5py = self.h5py
         stored = h5py.h5d.open(self.handle.id, key.encode())
-        if out.nbytes <= SMALL_BYTES and stored.shape in (out.shape, ()):
+        filters = self._filters(key, stored) if out.nbytes > SMALL_BYTES else None
+        if not filters and stored.shape in (out.shape, ()):
             stored.read(h5py.h5s.ALL, h5py.h5s.ALL, out)
             return
-        dataset = h5py.Dataset(stored, readonly=True)
+        dataset, filters = h5py.Dataset(stored, readonly=True), self._filters(key, stored)
+        if filters and not out.dtype.hasobject:
+            self._read_chunked(key, dataset, filters == [h5py.h5z.FILTER_DEFLATE], start, out)
+        else:
+            dataset.read_direct(out, np.s_[start : start + len(out)])
+
+    def _filters(self, key: str, stored: Any) -> list[int]:
         plist = stored.get_create_plist()
         filters = [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
-        for number in filters:
-            if not h5py.h5z.filter_avail(number):
-                raise FormatError(
-                    f"{self.path}: {key!r} needs HDF5 filter {number}, which h5py lacks; "
-                    "pip install hdf5plugin, and import it before reading"
-                )
-        if dataset.chunks is None or out.dtype.hasobject:
-            dataset.read_direct(out, np.s_[start : start + len(out)])
-        else:
-            self._read_chunked(key, dataset, filters == [h5py.h5z.FILTER_DEFLATE], start, out)
+        if missing := [number for number in filters if not self.h5py.h5z.filter_avail(number)]:
+            raise FormatError(
+                f"{self.path}: {key!r} needs HDF5 filter {missing[0]}, which h5py lacks; "
+                "pip install hdf5plugin, and import it before reading"
+            )
+        return filters
 
     def _read_chunked(
         self, key: str, dataset: Any, gzip: bool, start: int, out: np.ndarray

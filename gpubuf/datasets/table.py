@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -141,11 +142,13 @@ def lengths_from(
 def differs(ours: Column, theirs: Column) -> np.ndarray:
     """Bool `[rows]`: where two columns of equal length disagree."""
     dtype = min(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
-    out = np.empty(len(ours), bool)
-    for part in slices(len(ours), ours.row_bytes, 8 << 20):
+    out = np.zeros(len(ours), bool)
+    for part in slices(len(ours), ours.row_bytes):
         a, b = (
-            column.read(part.start, part.stop).astype(dtype, copy=False).reshape(len(out[part]), -1)
+            column.read(part.start, part.stop).astype(dtype, copy=False).reshape(-1)
             for column in (ours, theirs)
         )
-        out[part] = ((a != b) & ((a == a) | (b == b))).any(1)  # NaN matches NaN
+        unequal = np.flatnonzero(a != b)
+        unequal = unequal[~(np.isnan(a[unequal]) & np.isnan(b[unequal]))]
+        out[part.start + unequal // math.prod(ours.shape)] = True
     return out

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 MOST_THREADS = 8
+QUIET_SECONDS = 2
 _thread = threading.local()
 
 
@@ -37,7 +38,7 @@ def in_parallel(job: Callable[[T], object], items: Sequence[T], *, enabled: bool
 
 
 def progress(label: str, total: int, unit: str) -> Any:
-    """A tqdm bar that appears only once the work has taken two seconds."""
+    """A tqdm bar that appears only once the work has proved long."""
     from tqdm import tqdm
 
-    return tqdm(desc=label, total=total, unit=unit, delay=2, leave=False)
+    return tqdm(desc=label, total=total, unit=unit, delay=QUIET_SECONDS, leave=False)

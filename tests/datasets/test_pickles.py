@@ -12,7 +12,7 @@ import pytest
 
 from dataset_fixtures import joined, storm_arrays
 from gpubuf import FormatError
-from gpubuf.datasets import catalog, read_episodes
+from gpubuf.datasets import catalog, pickles, read_episodes
 
 
 def assert_verbatim(path, arrays):
@@ -57,6 +57,20 @@ def test_compressed_and_made_of_lists(tmp_path, suffix, pack):
     lists = OrderedDict((key, list(values)) for key, values in arrays.items())
     (tmp_path / f"a.pkl.{suffix}").write_bytes(pack(pickle.dumps(lists)))
     assert_verbatim(tmp_path, arrays)
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gz"])
+@pytest.mark.parametrize("order", "CF")
+def test_long_arrays_stay_in_the_file(tmp_path, monkeypatch, protocol, pack, order):
+    monkeypatch.setattr(pickles, "LONG_COMPRESSED_BYTES", pickles.LONG_BYTES)
+    monkeypatch.setattr("gpubuf.datasets.stream.BLOCK_BYTES", 1 << 19)
+    arrays = storm_arrays(8000, done=[2000, 4000, 6000])
+    arrays["obs"] = np.asarray(arrays["obs"], order=order)
+    (tmp_path / "a.pkl").write_bytes(pack(pickle.dumps(arrays, protocol)))
+    assert_verbatim(tmp_path, arrays)
+    held = pickles.Pickle(tmp_path / "a.pkl").nbytes
+    assert (held < arrays["obs"].nbytes) == (order == "C")
 
 
 def test_pickles_too_large_to_keep_are_loaded_again(tmp_path, monkeypatch):

@@ -239,6 +239,15 @@ def test_float_frames_fit_a_float_field(tmp_path):
         read(tmp_path, like=Buffer({"obs": Image((8, 6, 3))}, 8))
 
 
+def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):
+    monkeypatch.setattr("gpubuf.datasets.work.QUIET_SECONDS", 1000)
+    read(exorl[0])
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("gpubuf.datasets.work.QUIET_SECONDS", 0)
+    read(exorl[0])
+    assert "reading" in capsys.readouterr().err
+
+
 def test_importing_needs_no_extra():
     code = "import sys, gpubuf.cli; print(sys.modules.keys() & {'h5py', 'PIL', 'pyarrow'})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

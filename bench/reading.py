@@ -1,0 +1,253 @@
+"""`gpubuf.read` against loading a dataset's raw arrays, and the host memory that it takes.
+
+    python -m bench.reading
+
+The baseline loads every array of every file with the container's own library, and keeps them.
+Each measurement has a fresh process, and the files are in the page cache.
+"""
+
+import argparse
+import io
+import json
+import multiprocessing
+import os
+import pickle
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import torch
+from PIL import Image
+
+import gpubuf
+
+Arrays = dict[str, Any]
+rng = np.random.default_rng(0)
+
+
+def floats(*shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
+
+
+def frames(rows: int, *shape: int) -> np.ndarray:
+    """Flat patches with some noise, so that compression has work to do and something to gain."""
+    size = int(np.prod(shape))
+    pixels = rng.integers(0, 256, (rows, size // 16), np.uint8).repeat(16, 1)
+    pixels[:, ::13] = rng.integers(0, 256, pixels[:, ::13].shape, np.uint8)
+    return pixels.reshape(rows, *shape)
+
+
+def results(rows: int) -> Arrays:
+    return {"action": floats(rows, 6), "reward": floats(rows), "discount": np.ones(rows, "f4")}
+
+
+def save_hdf5(path: Path, arrays: Arrays, compression: str | None = None) -> None:
+    with h5py.File(path, "w") as file:
+        for key, values in arrays.items():
+            file.create_dataset(key, data=values, compression=compression if values.ndim else None)
+
+
+def exorl_states(folder: Path) -> None:
+    for i in range(600):
+        arrays: Arrays = {"observation": floats(1001, 24), "physics": rng.random((1001, 18))}
+        np.savez_compressed(folder / f"episode_{i:06}_1000.npz", **arrays, **results(1001))
+
+
+def drq_pixels(folder: Path) -> None:
+    stack = np.maximum(0, np.arange(501)[:, None] + np.arange(-2, 1))
+    obs = frames(501, 3, 84, 84)[stack].reshape(501, 9, 84, 84)
+    np.savez_compressed(folder / "20220101T000000_0_500.npz", observation=obs, **results(501))
+    repeat(folder, "20220101T000000_{}_500.npz", 24)
+
+
+def dreamer_pixels(folder: Path) -> None:
+    name = "20220101T000000-{:032x}-501.npz"
+    np.savez_compressed(folder / name.format(0), image=frames(501, 64, 64, 3), **results(501))
+    repeat(folder, name, 80)
+
+
+def repeat(folder: Path, name: str, count: int) -> None:
+    for i in range(1, count):
+        os.link(folder / name.format(0), folder / name.format(i))
+
+
+def ogbench_pixels(folder: Path) -> None:
+    rows = 30 * 1001
+    arrays: Arrays = {"observations": frames(rows, 64, 64, 3), "actions": floats(rows, 5)}
+    np.savez_compressed(folder / "cube.npz", **arrays, terminals=np.arange(rows) % 1001 == 1000)
+
+
+def vd4rl_pixels(folder: Path) -> None:
+    rows = 24 * 501
+    kinds = np.tile([0, *[1] * 499, 2], 24)
+    save_hdf5(folder / "0.hdf5", {"step_type": kinds, **results(rows)}, "gzip")
+    with h5py.File(folder / "0.hdf5", "a") as file:
+        chunks = (3915, 1, 6, 6)  # what h5py picks for a whole shard of 250 episodes
+        pixels = frames(rows, 3, 84, 84)
+        file.create_dataset("observation", data=pixels, chunks=chunks, compression="gzip")
+    repeat(folder, "{}.hdf5", 2)
+
+
+def d4rl_states(folder: Path) -> None:
+    rows, obs = 10**6, floats(10**6 + 1, 17)
+    arrays = {"observations": obs[:-1], "next_observations": obs[1:], "actions": floats(rows, 6)}
+    arrays |= {"rewards": floats(rows), "terminals": np.zeros(rows, bool)}
+    save_hdf5(folder / "cheetah.hdf5", arrays | {"timeouts": np.arange(rows) % 1000 == 999}, "gzip")
+
+
+def macaw_states(folder: Path) -> None:
+    obs, rows = floats(2500, 201, 20)[:, ::-1], 2500 * 200
+    arrays = {"obs": obs[:, 1:], "next_obs": obs[:, :-1], "terminal_obs": obs[:, :1].repeat(200, 1)}
+    arrays = {key: values.reshape(rows, 20) for key, values in arrays.items()}
+    arrays |= {
+        "actions": floats(rows, 6),
+        "rewards": floats(rows, 1),
+        "mc_rewards": floats(rows, 1),
+    }
+    arrays["terminal_discounts"] = np.tile(np.float32(0.99 ** np.arange(1, 201)), 2500)[:, None]
+    arrays |= {"terminals": np.zeros((rows, 1), bool), "discount_factor": np.array(0.99)}
+    save_hdf5(folder / "task.hdf5", arrays, "lzf")
+
+
+def robomimic_pixels(folder: Path) -> None:
+    demo = {"obs/image": frames(150, 84, 84, 3), "obs/eef": floats(150, 9)}
+    demo |= {"actions": floats(150, 7), "rewards": floats(150), "dones": np.zeros(150, int)}
+    arrays = {f"data/demo_{i}/{key}": values for i in range(150) for key, values in demo.items()}
+    save_hdf5(folder / "image.hdf5", arrays)
+
+
+def minari(form: str, episodes: int, obs: np.ndarray) -> Callable[[Path], None]:
+    def write(folder: Path) -> None:
+        from gymnasium.spaces import Box
+        from minari.data_collector import EpisodeBuffer
+        from minari.dataset.minari_storage import MinariStorage
+
+        steps, spaces = len(obs) - 1, (Box(0, 255, obs.shape[1:], obs.dtype), Box(-9, 9, (6,)))
+        ends = {"terminations": [False] * steps, "truncations": [False] * (steps - 1) + [True]}
+        episode = EpisodeBuffer(
+            observations=obs, actions=floats(steps, 6), rewards=list(floats(steps)), **ends
+        )
+        storage = MinariStorage.new(folder / "data", *spaces, data_format=form)
+        storage.update_episodes([episode] * episodes)
+
+    return write
+
+
+def storm_pixels(folder: Path) -> None:
+    arrays = {"obs": frames(10_000, 64, 64, 3), "done": np.zeros(10_000, bool)}
+    arrays |= dict.fromkeys(["action", "reward"], np.zeros(10_000, int))
+    (folder / "demo.pkl").write_bytes(pickle.dumps(arrays))
+
+
+CASES: dict[str, Callable[[Path], None]] = {
+    "exorl states, npz": exorl_states,
+    "drq-v2 stacked pixels, npz": drq_pixels,
+    "dreamer pixels, npz": dreamer_pixels,
+    "ogbench pixels, one npz": ogbench_pixels,
+    "vd4rl pixels, hdf5 gzip": vd4rl_pixels,
+    "d4rl states, hdf5 gzip": d4rl_states,
+    "macaw states, hdf5 lzf": macaw_states,
+    "robomimic pixels, hdf5 plain": robomimic_pixels,
+    "minari states, hdf5 plain": minari("hdf5", 500, floats(1001, 39)),
+    "minari pixels, hdf5 jpeg": minari("hdf5", 20, frames(301, 96, 96, 3)),
+    "minari states, arrow": minari("arrow", 300, floats(1001, 39)),
+    "minari states, parquet": minari("parquet", 300, floats(1001, 39)),
+    "storm pixels, pickle": storm_pixels,
+}
+
+
+def raw_hdf5(group: h5py.Group) -> Any:
+    arrays = [
+        raw_hdf5(item) if isinstance(item, h5py.Group) else item[()] for item in group.values()
+    ]
+    return [
+        np.stack([np.asarray(Image.open(io.BytesIO(frame))) for frame in array])
+        if getattr(array, "dtype", None) == np.dtype(object)
+        else array
+        for array in arrays
+    ]
+
+
+def raw_file(path: Path) -> Any:
+    match path.suffix:
+        case ".npz":
+            with np.load(path) as file:
+                return dict(file)
+        case ".hdf5":
+            with h5py.File(path) as file:
+                return raw_hdf5(file)
+        case ".pkl":
+            with path.open("rb") as file:
+                return pickle.load(file)
+        case ".arrow":
+            return pyarrow.feather.read_table(path)
+        case ".parquet":
+            return pyarrow.parquet.ParquetFile(path).read()
+
+
+def resident(key: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
+
+
+def measure(folder: Path, raw: bool) -> dict[str, float]:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = resident("VmRSS"), time.perf_counter()
+    if raw:
+        kept: Any = [raw_file(path) for path in sorted(folder.rglob("*.*"))]
+    else:
+        kept = gpubuf.read(folder, device="cpu")
+    seconds, size = time.perf_counter() - start, 0 if raw else kept.nbytes
+    return {"seconds": seconds, "buffer": size, "beyond": resident("VmHWM") - before - size}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    args = parser.parse_args()
+    os.environ["TQDM_DISABLE"] = "1"  # bars would break up the table
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gpubuf", "h5py", "pyarrow.feather", "pyarrow.parquet"])
+    rows = []
+    print("| Dataset | Buffer, MB | Raw, s | read, s | Speed | Peak beyond the buffer, MB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        for name in [name for name in CASES if args.only in name]:
+            with tempfile.TemporaryDirectory() as folder:
+                CASES[name](Path(folder))
+                turns = [True, False] * args.repeats
+                runs = [pool.apply(measure, (Path(folder), raw)) for raw in turns]
+            raw, ours = ([run["seconds"] for run in runs[i::2]] for i in (0, 1))
+            row = {
+                "dataset": name,
+                "buffer_mb": runs[1]["buffer"] / 1e6,
+                "raw_s": statistics.median(raw),
+                "read_s": statistics.median(ours),
+                "speed": statistics.median(raw) / statistics.median(ours),
+                "peak_beyond_buffer_mb": max(run["beyond"] for run in runs[1::2]) / 1e6,
+            }
+            line = "| {} | {:.0f} | {:.2f} | {:.2f} | {:.0%} | {:.0f} |"
+            print(line.format(*row.values()), flush=True)
+            rows.append(row | {"raw_runs_s": raw, "read_runs_s": ours, "load": os.getloadavg()[0]})
+    if not args.only:
+        machine = {"cores": len(os.sched_getaffinity(0)), "platform": platform.machine()}
+        machine |= {"python": platform.python_version()}
+        machine |= {module.__name__: module.__version__ for module in (np, torch, h5py, pyarrow)}
+        args.out.mkdir(exist_ok=True)
+        report = json.dumps({"machine": machine, "results": rows}, indent=1)
+        (args.out / "reading-cpu.json").write_text(report + "\n")
+
+
+if __name__ == "__main__":
+    main()
