@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -61,7 +62,7 @@ class Buffer:
         self.ledger = self.storage.ledger
         # Taken before the guard by all that changes steps. A save holds it, and sampling goes on.
         self.writing = threading.RLock()
-        self.saves: dict[str, Any] = {}  # the checkpoints that a later save can build on
+        self.saves: dict[Path, Any] = {}  # the checkpoints that a later save can build on
         self._exact = [
             (name, (envs, *field.shape), NUMPY_DTYPES[field.dtype])
             for name, field in self._fields.items()
@@ -211,7 +212,7 @@ class Buffer:
         for name in checked:
             if name in (*BOUNDARY_FLAGS, "terminated"):
                 raise ValueError(f"field {name!r} cannot be updated: it shapes the episodes")
-            if getattr(self._fields[name], "max_bytes", None):
+            if name in self.storage.compressed:
                 raise ValueError(f"field {name!r} cannot be updated: it is compressed")
         if not checked or 0 in ids.shape:
             return
@@ -253,6 +254,15 @@ class Buffer:
         dtype = torch.float64 if field.dtype is torch.float64 else torch.float32
         return mean.to(dtype), (squares / count).sqrt().to(dtype)
 
+    def compression_ratio(self, key: str) -> float:
+        """How many times smaller the live frames of an `Image(max_bytes=...)` are than raw ones."""
+        if key not in self.storage.compressed:
+            raise ValueError(
+                f"{key!r} is not among the compressed fields {[*self.storage.compressed]}"
+            )
+        with self.backend.guard():
+            return self.storage.compressed[key].ratio()
+
     def clear(self) -> None:
         """Drop every step. Step numbers go on, so old ids stay dead."""
         with self.writing, self.backend.guard():
@@ -261,6 +271,8 @@ class Buffer:
             self.ledger.clears += 1
 
     def _refuse_if_frozen(self) -> None:
+        if self.storage.borrowed:
+            raise RuntimeError("a buffer loaded with mmap=True is frozen for good; load it without")
         if self.frozen:
             raise RuntimeError("the buffer is frozen; set buffer.frozen = False to change it")
 
@@ -300,5 +312,7 @@ class Buffer:
             kind = f"Image {field.layout}" if isinstance(field, Image) else str(field.dtype)[6:]
             store = field.store or self.store
             where = "" if store == "device" else f", in {store}"
+            if name in self.storage.compressed and len(self):
+                where += f", compressed {self.compression_ratio(name):.1f} times"
             lines.append(f"  {name!r}: {kind} {list(field.shape)}{where}")
         return "\n".join(lines)

@@ -8,7 +8,7 @@ import torch
 
 from gpubuf import memory
 from gpubuf.backend import Backend
-from gpubuf.columns import Column
+from gpubuf.columns import Column, CompressedColumn, plan_column
 from gpubuf.fields import BOUNDARY_FLAGS, OUTCOMES, AnyField, Store
 from gpubuf.ledger import Ledger
 from gpubuf_kernels.arrays import Array, to_numpy
@@ -36,11 +36,10 @@ class Storage:
         for name in OUTCOMES:  # samplers compute with these few bytes, so kernels must reach them
             if name in stores and memory.is_staged(stores[name], backend):
                 stores[name] = "device"
-        needs = [
-            memory.Need(name, stores[name], Column.bytes_for(field, envs, capacity))
-            for name, field in fields.items()
-            if name not in sources
-        ]
+        plans = {
+            n: plan_column(n, f, envs, capacity) for n, f in fields.items() if n not in sources
+        }
+        needs = [memory.Need(name, stores[name], nbytes) for name, (nbytes, _) in plans.items()]
         needs.append(memory.Need("(index)", "device", Ledger.bytes_for(envs, capacity, episodic)))
         memory.check_room(needs, backend)
         self.nbytes = sum(need.nbytes for need in needs)
@@ -49,12 +48,18 @@ class Storage:
             self.columns = {
                 name: Column(field, sources[name], not backend.on_host, self.ledger)
                 if name in sources
-                else Column.allocate(field, stores[name], self.ledger)
+                else plans[name][1](stores[name], self.ledger)
                 for name, field in fields.items()
             }
         except (MemoryError, torch.OutOfMemoryError) as error:
             self.__dict__.clear()  # the traceback must not keep the allocated part alive
             raise memory.too_big(needs, str(error).split(". ")[0]) from None
+        self.borrowed = bool(sources)
+        self.compressed = {
+            name: column
+            for name, column in self.columns.items()
+            if isinstance(column, CompressedColumn)
+        }
         self.epoch = backend.state(1, torch.int32)  # grows with each checkpoint
         # Each ring as [slot, env, ...] with the axes as added, where a lockstep write is one copy.
         self._grids = {
@@ -64,10 +69,17 @@ class Storage:
         }
         self._gridded = len(self._grids) == len(fields)
 
-    def append(self, values: dict[str, Array], length: int, env: int | None, mask: Array) -> None:
+    def append(
+        self,
+        values: dict[str, Array],
+        length: int,
+        env: int | None,
+        mask: Array,
+        first: Array = None,
+    ) -> None:
         """Add `length` steps, at most a ring's worth, to one env or all: values [L, n, ...].
 
-        A single step may come without its first axis.
+        A single step may come without its first axis. `first` [L, n] stands in for "is_first".
         """
         ledger = self.ledger
         slot = ledger.slot
@@ -78,20 +90,32 @@ class Storage:
                 for name, grid in self._grids.items():
                     grid[span] = values[name]
             else:
-                heads = ledger.head if env is None else ledger.head[env : env + 1]
-                self._scatter(values, (length, len(heads)), heads, mask, [])
+                self._write(
+                    values, length, slice(None) if env is None else slice(env, env + 1), mask
+                )
         except KeyboardInterrupt:
             # Half-written rows may have held the oldest steps, and a save is likely to follow.
             ledger.evict(ledger.head + (length * ledger.envs - ledger.capacity))
             raise
-        first = last = None
+        last = None
         if ledger.episodic:
             truth = self.backend.xp.truth
-            if "is_first" in values:
+            if first is None and "is_first" in values:
                 first = truth(values["is_first"]).reshape(length, -1)
             if "is_last" in values:
                 last = truth(values["is_last"]).reshape(length, -1)
         ledger.advance(length, env, mask, first, last)
+
+    def _write(self, values: dict[str, Array], length: int, lanes: slice, mask: Array) -> None:
+        heads = self.ledger.head[lanes]
+        leading, floors = (length, len(heads)), []
+        for name, column in self.compressed.items():
+            frames = column.planar(values[name].reshape(leading + column.field.shape))
+            floors.append(column.append(frames, lanes, mask))
+        raw = {name: value for name, value in values.items() if name not in self.compressed}
+        self._scatter(raw, leading, heads, mask, [])
+        for floor in floors:
+            self.ledger.evict(floor)
 
     def overwrite(self, values: dict[str, Array], ids: Array, mask: Array) -> None:
         """Replace some fields of the steps `ids` [n], where `mask` is true."""
@@ -129,6 +153,12 @@ class Storage:
     def read_to_host(self, name: str, ids: np.ndarray) -> np.ndarray:
         """One field in stored order."""
         return to_numpy(self.read([name], self.backend.xp.asarray(ids), as_stored=True)[0])
+
+    def restore(self, name: str, ids: np.ndarray, values: np.ndarray) -> None:
+        """Write back what `read_to_host` gave."""
+        rows, places = self.backend.upload({"rows": values[None], "ids": ids}).values()
+        if (write := self.columns[name].write(rows, places, None)) is not None:
+            self.backend.kernels.scatter([write], places, self.ledger.envs)
 
 
 def _grid(column: Column, envs: int) -> np.ndarray:

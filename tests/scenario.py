@@ -9,10 +9,10 @@ import sys
 
 import numpy as np
 import torch
-from model import Model, ModelTransitions, ModelWindows
 
 import gpubuf
 from gpubuf import Buffer, Field, Hindsight, Image, Pixels, Transitions, Windows
+from model import Model, ModelTransitions, ModelWindows
 
 SUMS = ("reward", "discount", "mc_return", "final_discount")
 SELECTORS = {
@@ -97,7 +97,9 @@ class Scenario:
         finals = None
         if "is_last" in self.flags and not self.lockstep and self.rng.random() < 0.3:
             keys = ("env", "step", "obs", "achieved_goal")
-            finals = [{k: v for k, v in self.step(e, 1).items() if k in keys} for e in range(self.envs)]
+            finals = [
+                {k: v for k, v in self.step(e, 1).items() if k in keys} for e in range(self.envs)
+            ]
         self.buffer.add(self.pack(steps), mask=mask, final=finals and self.pack(finals))
         for env in self.chosen(mask):
             if finals and steps[env]["is_last"]:
@@ -110,10 +112,16 @@ class Scenario:
     def extend(self):
         length = self.rng.choice([1, 2, 3, self.ring, self.ring + 1, self.ring + 4])
         env = None if self.lockstep else self.rng.choice([None, self.rng.randrange(self.envs)])
-        columns = {e: [self.step(e, t) for t in range(length)] for e in range(self.envs) if env in (None, e)}
+        columns = {
+            e: [self.step(e, t) for t in range(length)]
+            for e in range(self.envs)
+            if env in (None, e)
+        }
         if env is None:
             times = zip(*columns.values(), strict=True)
-            self.buffer.extend(self.pack([{k: np.stack([s[k] for s in t]) for k in self.fields} for t in times]))
+            self.buffer.extend(
+                self.pack([{k: np.stack([s[k] for s in t]) for k in self.fields} for t in times])
+            )
         else:
             self.buffer.extend(self.pack(columns[env]), env=env)
         for env, steps in columns.items():
@@ -148,7 +156,10 @@ class Scenario:
 
     def new_sampler(self):
         rng = self.rng
-        form = {"layout": rng.choice(["CHW", "HWC", "channels_last"]), "stack": rng.choice([1, 1, 2, 4])}
+        form = {
+            "layout": rng.choice(["CHW", "HWC", "channels_last"]),
+            "stack": rng.choice([1, 1, 2, 4]),
+        }
         common = {
             "stride": rng.choice([1, 1, 1, 2, 3]),
             "pixels": rng.choice(
@@ -158,7 +169,9 @@ class Scenario:
         if rng.random() < 0.6:
             episodes = rng.choice(["cross", "cross", "within", "pad", "whole"])
             options = common | {
-                "length": rng.randint(1, min(self.ring, 6) if episodes in ("cross", "within") else 6),
+                "length": rng.randint(
+                    1, min(self.ring, 6) if episodes in ("cross", "within") else 6
+                ),
                 "episodes": episodes,
                 "lag": rng.choice([(), (), ("reward", "terminated"), ("reward", "obs")]),
                 "first_only": rng.choice([(), (), ("reward",), ("obs", "achieved_goal")]),
@@ -254,7 +267,7 @@ class Scenario:
 
     WEIGHTS = (
         *(("add", 50), ("extend", 6), ("end_episode", 3), ("clear", 0.6), ("update", 4)),
-        *(("steps", 3), ("new_sampler", 5), ("sample", 22), ("resume", 0)),
+        *(("steps", 3), ("new_sampler", 5), ("sample", 22), ("resume", 1.5)),
     )
 
     def run(self, calls):

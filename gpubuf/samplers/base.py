@@ -131,7 +131,7 @@ class Sampler:
         self._batches = Batches(self._backend, self.outputs)
         self._found_after = -1  # the ledger's `clears` when a start was last seen
         # Only a range of raw steps cannot run out of starts again; the host can afford to look.
-        compressed = any(getattr(f, "max_bytes", None) for f in self.buffer.fields.values())
+        compressed = bool(self.buffer.storage.compressed)
         self._looks = self._backend.on_host and (self._starts.queue is not None or compressed)
 
     def _plan(self, starts: Array) -> Plan:
@@ -238,7 +238,11 @@ class Sampler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on as the sampler that gave `state` would, over a buffer that holds the same steps."""
-        if not isinstance(state, Mapping) or state.keys() != {"random", "selector", "selector_state"}:
+        if not isinstance(state, Mapping) or state.keys() != {
+            "random",
+            "selector",
+            "selector_state",
+        }:
             raise ValueError("this is not the state_dict of a sampler")
         name = None if self.selector is None else type(self.selector).__name__
         if state["selector"] != name:

@@ -57,7 +57,9 @@ class Transitions(Sampler):
         self.lookahead = arguments.integer("lookahead", lookahead, 0)
         self.returns = bool(returns)
         if next_keys is None:
-            next_keys = (key for key in self.keys if key not in MEANINGFUL)
+            next_keys = (
+                key for key in self.keys if key not in MEANINGFUL and not key.startswith("action/")
+            )
         self.next_keys = arguments.names("next_keys", next_keys, fields)
         if missing := [name for name in ("reward", "terminated") if name not in fields]:
             raise ValueError(f"{type(self).__name__} needs the fields {missing}")

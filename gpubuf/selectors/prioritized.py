@@ -7,6 +7,7 @@ import torch
 
 from gpubuf import arguments
 from gpubuf.backend import require
+from gpubuf.ledger import RANGE_BITS
 from gpubuf.selectors.weighted import Weighted
 from gpubuf_kernels.arrays import Array, arrays_of, to_tensor
 
@@ -63,6 +64,11 @@ class Prioritized(Weighted):
         """float64 [1]: the least probability in the latest batch, which set its weights' scale."""
         with self._starts.backend.guard():
             return to_tensor(self._rarest).clone()
+
+    def owns(self, start_ids: torch.Tensor) -> torch.Tensor:
+        """Which ids come from this selector's buffer, dead or alive."""
+        origin = self._starts.ledger.origin
+        return (start_ids >= origin) & (start_ids - origin < 1 << (RANGE_BITS - 1))
 
     def update(self, start_ids: Any, priorities: Any) -> None:
         """Give starts [B] new priorities [B].

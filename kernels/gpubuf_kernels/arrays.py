@@ -86,8 +86,9 @@ class NumpyArrays:
         """`array[rows]`, for rows known to be in range."""
         return array.take(rows, 0, out, "clip")
 
-    def put(self, array: Array, rows: Array, values: Array) -> None:
-        array[rows] = values
+    def bits(self, array: Array) -> Array:
+        """A view that can be indexed, whatever the dtype."""
+        return array
 
     def dtype_of(self, array: Array) -> torch.dtype:
         return TORCH_DTYPES[array.dtype]
@@ -169,12 +170,11 @@ class TorchArrays:
         return array.contiguous()
 
     def take(self, array: Array, rows: Array, out: Array = None) -> Array:
-        values = array.view(_SIGNED.get(array.dtype, array.dtype))[rows].view(array.dtype)
+        values = self.bits(array)[rows].view(array.dtype)
         return values if out is None else out.copy_(values)
 
-    def put(self, array: Array, rows: Array, values: Array) -> None:
-        dtype = _SIGNED.get(array.dtype, array.dtype)
-        array.view(dtype)[rows] = values.view(dtype)
+    def bits(self, array: Array) -> Array:
+        return array.view(_SIGNED[array.dtype]) if array.dtype in _SIGNED else array
 
     def dtype_of(self, array: Array) -> torch.dtype:
         return array.dtype

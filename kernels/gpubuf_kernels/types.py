@@ -17,7 +17,7 @@ NO_WRAP = 1 << 62
 class Form(NamedTuple):
     """How a gather turns stored rows into an output `[outer, B, inner, stack * width]`."""
 
-    capacity: int  # rows in the source
+    capacity: int  # rows in the source, or more if ids are below their number
     width: int  # elements in a row
     outer: int = 1
     inner: int = 1

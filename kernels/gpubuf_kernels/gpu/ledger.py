@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gpubuf_kernels.gpu.constants import constant
 from gpubuf_kernels.types import Cursors, Queue, Rule
 
 BLOCK = 256
@@ -181,5 +182,13 @@ def enqueue(
     # Many envs each bring little; few may bring a whole dataset.
     block, warps = (32, 1) if envs > 64 or rule.rate else (BLOCK, 4)
     _enqueue_kernel[(envs,)](
-        *cursors, *queue, terminated, origin, rule, len(queue.ids), envs, block, num_warps=warps
+        *cursors,
+        *queue,
+        terminated,
+        origin,
+        constant(rule),
+        len(queue.ids),
+        envs,
+        block,
+        num_warps=warps,
     )

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
+from math import frexp, ldexp, prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from gpubuf_kernels.archive import BLOCK, Archive, Geometry
+from gpubuf_kernels.gpu.codec_format import decode_runs, decode_tile
+from gpubuf_kernels.gpu.constants import Constant, constant
 from gpubuf_kernels.types import Form, Placement, Read, Write
 
-TILE = 4096  # elements a program moves: with 4 warps, two 16-byte loads a thread for frames
+TILE = 4096  # elements a program moves: 32 for each thread of 4 warps
 MOST_ROWS = 128  # each row costs an int64 address, so tiles of narrow rows are kept short
 
 
@@ -40,27 +44,81 @@ def _tile(program, count, T: tl.constexpr):
     return row, column, (count + T.rows - 1) // T.rows * T.parts
 
 
+class _Reading(NamedTuple):
+    """One job of a gather."""
+
+    form: Form
+    tiling: Tiling
+    coarse: float  # 1 / divisor to 16 bits, so that its product with a byte is exact
+    fine: float  # the rest of 1 / divisor
+    geometry: Geometry | None  # of a compressed source
+    run: int  # the pixels that are decoded together
+
+    @classmethod
+    def of(cls, form: Form, geometry: Geometry | None) -> "_Reading":
+        reciprocal = 1 / float(np.float32(form.divisor or 1))
+        mantissa, exponent = frexp(reciprocal)
+        coarse = ldexp(round(mantissa * 2**16), exponent - 16)
+        tiling = _tiling(form.stack * form.width)
+        blocked = geometry is not None and geometry.period > 0 and geometry.pixels % BLOCK == 0
+        by_runs = blocked and tiling.rows == 1 and not form.interleave
+        return cls(form, tiling, coarse, reciprocal - coarse, geometry, BLOCK if by_runs else 1)
+
+
 @triton.jit
-def _scaled(byte, dtype: tl.constexpr, F: tl.constexpr):
-    """Correctly rounded, as on the CPU: Triton's own float32 division is approximate."""
+def _scaled(byte, dtype: tl.constexpr, JOB: tl.constexpr):
+    F: tl.constexpr = JOB.form
     if dtype == tl.float64:
         divisor = tl.full(byte.shape, F.divisor, tl.float64)
         value = byte.to(tl.float64) / divisor + tl.full(byte.shape, F.shift, tl.float64)
     else:
-        value = tl.div_rn(byte.to(tl.float32), tl.full(byte.shape, F.divisor, tl.float32))
+        # This rounds as a true division does. Triton's `/` is approximate, and its `div_rn`
+        # compiles to a branch and a dozen instructions for each element.
+        value = byte.to(tl.float32) * JOB.coarse + byte.to(tl.float32) * JOB.fine
         if F.shift != 0.0:
             value += tl.full(byte.shape, F.shift, tl.float32)
     return value
 
 
 @triton.jit
-def _read(
-    program, source, ids, out, places, batch, total, offset, F: tl.constexpr, T: tl.constexpr
-):
+def _decoded(program, data, index, ids, step, element, live, JOB: tl.constexpr):
+    F: tl.constexpr = JOB.form
+    G: tl.constexpr = JOB.geometry
+    T: tl.constexpr = JOB.tiling
+    if JOB.run > 1:
+        # Planar output takes a block's pixels together, so one lookup serves them all.
+        column = (program % T.parts).to(tl.int32) * T.block + tl.arange(
+            0, T.block // JOB.run
+        ) * JOB.run
+        inside = column < F.stack * F.width
+        if F.stack > 1:
+            owner = tl.load(ids + program // T.parts * F.stack + column // F.width, inside, -1)
+        else:
+            owner = tl.load(ids + program // T.parts)
+        channel, pixel = column % F.width // G.pixels, column % G.pixels
+        runs = decode_runs(
+            data, index, tl.maximum(owner, 0), channel, pixel, inside & (owner >= 0), G
+        )
+        value = tl.reshape(runs, (1, T.block))
+    else:
+        element = tl.broadcast_to(element, live.shape)
+        value = decode_tile(
+            data, index, tl.maximum(step, 0), element // G.pixels, element % G.pixels, live, G
+        )
+    return tl.where(live, value, 0)
+
+
+@triton.jit
+def _read(program, source, index, ids, out, places, batch, total, offset, JOB: tl.constexpr):
     """Do this job's share, if `program` is one of its own. Returns its number among the rest."""
+    F: tl.constexpr = JOB.form
     count = batch * (F.outer * F.inner)
-    row, column, programs = _tile(program, count, T)
+    row, column, programs = _tile(program, count, JOB.tiling)
     if (program >= 0) & (program < programs):
+        if F.divisor != 0.0 and JOB.tiling.block >= 16:
+            # A thread loads just the bytes of one 16-byte store. With wider loads, the values
+            # would cross shared memory to reach the threads that store them.
+            column = tl.max_contiguous(column, [1, 128 // out.dtype.element_ty.primitive_bitwidth])
         present = row < count
         inside = present & (column < F.stack * F.width)
         if F.interleave:
@@ -77,9 +135,12 @@ def _read(
         else:
             step = tl.load(ids + row, present, -1)
         live = inside & (step >= 0)
-        value = tl.load(source + step % F.capacity * F.width + element, live, 0)
+        if JOB.geometry is None:
+            value = tl.load(source + step % F.capacity * F.width + element, live, 0)
+        else:
+            value = _decoded(program, source, index, ids, step, element, live, JOB)
         if F.divisor != 0.0:
-            value = _scaled(value, out.dtype.element_ty, F)
+            value = _scaled(value, out.dtype.element_ty, JOB)
             if F.padded:
                 value = tl.where(live, value, 0.0)
 
@@ -98,27 +159,29 @@ def _read(
 @triton.jit(do_not_specialize=["batch", "total", "offset"])
 def _gather_kernel(
     sources,
+    indexes,
     ids,
     outs,
     places,
     batch: tl.int64,
     total: tl.int64,
     offset: tl.int64,
-    FORMS: tl.constexpr,
-    TILINGS: tl.constexpr,
+    JOBS: tl.constexpr,
 ):
     program = tl.program_id(0).to(tl.int64)
     for j in tl.static_range(len(outs)):
         program = _read(
-            program, sources[j], ids[j], outs[j], places, batch, total, offset, FORMS[j], TILINGS[j]
+            program, sources[j], indexes[j], ids[j], outs[j], places, batch, total, offset, JOBS[j]
         )
 
 
 @lru_cache(1024)
-def _gather_plan(forms: tuple[Form, ...], batch: int) -> tuple[tuple[Tiling, ...], int]:
-    tilings = tuple(_tiling(form.stack * form.width) for form in forms)
-    pairs = zip(forms, tilings, strict=True)
-    return tilings, sum(tiling.programs(batch * form.outer * form.inner) for form, tiling in pairs)
+def _gather_plan(
+    forms: tuple[Form, ...], geometries: tuple[Geometry | None, ...], batch: int
+) -> tuple[Constant, int]:
+    jobs = tuple(map(_Reading.of, forms, geometries))
+    programs = sum(job.tiling.programs(batch * job.form.outer * job.form.inner) for job in jobs)
+    return constant(jobs), programs
 
 
 def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
@@ -126,8 +189,13 @@ def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
     ids = tuple(steps.contiguous() for steps in ids)
     batch = ids[0].numel() // (forms[0].outer * forms[0].inner * forms[0].stack)
     total, offset, places = place or (batch, 0, None)
-    tilings, programs = _gather_plan(forms, batch)
-    _gather_kernel[(programs,)](sources, ids, outs, places, batch, total, offset, forms, tilings)
+    parts = [
+        (s.data, s.index, s.geometry) if isinstance(s, Archive) else (s, None, None)
+        for s in sources
+    ]
+    sources, indexes, geometries = zip(*parts, strict=True)
+    jobs, programs = _gather_plan(forms, geometries, batch)
+    _gather_kernel[(programs,)](sources, indexes, ids, outs, places, batch, total, offset, jobs)
 
 
 class _Ring(NamedTuple):
@@ -137,9 +205,7 @@ class _Ring(NamedTuple):
 
 
 @triton.jit
-def _write(
-    program, ring, values, ids, mask, count, length, envs, R: tl.constexpr, T: tl.constexpr
-):
+def _write(program, ring, values, ids, mask, count, length, envs, R: tl.constexpr, T: tl.constexpr):
     row, column, programs = _tile(program, count * length, T)
     if (program >= 0) & (program < programs):
         present = row < count * length
@@ -195,5 +261,13 @@ def scatter(
     tilings = tuple(_tiling(layout.width) for layout in layouts)
     programs = sum(tiling.programs(length * count) for tiling in tilings)
     _scatter_kernel[(programs,)](
-        tuple(rings), tuple(arrays), ids, mask, count, length, envs, tuple(layouts), tilings
+        tuple(rings),
+        tuple(arrays),
+        ids,
+        mask,
+        count,
+        length,
+        envs,
+        constant(tuple(layouts)),
+        constant(tilings),
     )

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from gpubuf_kernels.archive import Archive
 from gpubuf_kernels.arrays import Array, arrays_of, to_tensor
+from gpubuf_kernels.twin.codec import decode
 from gpubuf_kernels.types import Form, Placement, Read, Write
 
 # Frames are fetched, converted and scaled this many elements at a time, so that each pass after
@@ -22,15 +24,15 @@ def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
             _gather_frames(source, ids, out, form, place)
             continue
         xp = arrays_of(ids)
-        if ids is not known_ids or form.capacity != known_capacity:
-            known_ids, known_capacity, rows = ids, form.capacity, ids % form.capacity
+        if ids is not known_ids or len(source) != known_capacity:
+            known_ids, known_capacity, rows = ids, len(source), ids % len(source)
         values = xp.take(source, rows, out if place is None else None)
         if form.padded:
-            values[ids < 0] = 0
+            xp.bits(values)[ids < 0] = 0
         if place is not None:
-            target = out.reshape(form.outer, place.total, -1)
+            target = xp.bits(out).reshape(form.outer, place.total, -1)
             batch = _count(ids) // (form.outer * form.inner)
-            target[:, place.select(batch)] = values.reshape(form.outer, batch, -1)
+            target[:, place.select(batch)] = xp.bits(values).reshape(form.outer, batch, -1)
 
 
 def _count(ids: Array) -> int:
@@ -54,7 +56,8 @@ def _gather_frames(
         targets = targets[:, place.select(batch)].reshape(-1)
 
     chunk = min(len(ids), max(1, CHUNK_ELEMENTS // (planes * pixels)))
-    planar = xp.empty((chunk * form.stack, *source.shape[1:]), torch.uint8)
+    row = (form.channels, pixels) if isinstance(source, Archive) else source.shape[1:]
+    planar = xp.empty((chunk * form.stack, *row), torch.uint8)
     # Half floats are computed in float32 and rounded once.
     exact = torch.promote_types(frames.dtype, torch.float32) if form.divisor else frames.dtype
     direct = targets is None and exact == frames.dtype
@@ -82,7 +85,14 @@ def _gather_frames(
 
 
 def _fetch(source: Any, ids: Array, out: Array, form: Form) -> None:
-    arrays_of(ids).take(source, ids % form.capacity, out)
+    """Planar bytes. Padding gets some frame or none, for the caller to zero."""
+    xp = arrays_of(ids)
+    if not isinstance(source, Archive):
+        xp.take(source, ids % len(source), out)
+    elif not form.padded:
+        decode(source, ids, out)
+    elif (live := ids.max()) >= 0:
+        decode(source, xp.where(ids < 0, live, ids), out)
 
 
 def scatter(writes: Sequence[Write], ids: Array, envs: int, mask: Array = None) -> None:
@@ -95,4 +105,4 @@ def scatter(writes: Sequence[Write], ids: Array, envs: int, mask: Array = None) 
     kept = slice(None) if mask is None else xp.nonzero(mask)
     rows = (ids[kept] + xp.arange(0, length * envs, envs)[:, None]) % len(writes[0][0])
     for ring, values in writes:
-        xp.put(ring, rows, values[:, kept])
+        xp.bits(ring)[rows] = xp.bits(values)[:, kept]

@@ -1,0 +1,151 @@
+"""The files of a checkpoint: chunks that never change, and a manifest that is replaced whole."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import safetensors
+import safetensors.torch
+from filelock import FileLock
+
+from gpubuf.errors import FormatError
+from gpubuf_kernels.arrays import to_numpy, to_tensor
+
+FORMAT, VERSION = "gpubuf checkpoint", 1
+MANIFEST = "manifest.json"
+CHUNK_NAME = re.compile(r"gpubuf-[0-9a-f]{32}-\d+\.safetensors")
+
+Json: TypeAlias = dict[str, Any]
+Tensors: TypeAlias = dict[str, np.ndarray]
+
+
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+    manifest = Path(path).expanduser() / MANIFEST
+    return manifest.is_file() and FORMAT.encode() in manifest.read_bytes()
+
+
+def entries(shard: Json) -> Iterator[Json]:
+    """The manifest's entry for each of a shard's files."""
+    yield shard["cursors"]
+    for chunks in shard["tracks"].values():
+        yield from chunks
+
+
+def _checksum(shards: Any) -> int:
+    return zlib.crc32(json.dumps(shards, sort_keys=True, separators=(",", ":")).encode())
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.manifest = self.path / MANIFEST
+
+    def shards(self) -> list[Json]:
+        """The manifest's description of each buffer."""
+        if not self.path.exists():
+            raise FileNotFoundError(f"there is no checkpoint at {self.path}")
+        if not self.manifest.is_file():
+            raise FormatError(f"{self.path} is not a complete checkpoint: it has no {MANIFEST}")
+        try:
+            manifest = json.loads(self.manifest.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"{self.manifest} is damaged: {error}") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise FormatError(f"{self.manifest} is not the manifest of a {FORMAT}")
+        if manifest.get("version") != VERSION:
+            raise FormatError(
+                f"{self.manifest} has format version {manifest.get('version')!r}, and this release "
+                f"reads version {VERSION}; a newer gpubuf may open it"
+            )
+        if manifest.get("crc32") != _checksum(manifest.get("shards")):
+            raise FormatError(f"{self.manifest} is damaged: its checksum does not match")
+        return manifest["shards"]
+
+    def shards_if_any(self) -> list[Json]:
+        """A manifest that cannot be read is an error even here, so that it is never overwritten."""
+        return self.shards() if self.manifest.exists() else []
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Keep other savers out. Before and after, remove the chunks that the manifest does not name."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / "gpubuf.lock"):
+            self._sweep()
+            try:
+                yield
+            finally:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        needed = {entry["file"] for shard in self.shards_if_any() for entry in entries(shard)}
+        for name in os.listdir(self.path):
+            if name not in needed and CHUNK_NAME.fullmatch(name):
+                (self.path / name).unlink()
+
+    def commit(self, shards: list[Json]) -> None:
+        """The one moment at which the checkpoint changes."""
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "crc32": _checksum(shards),
+            "shards": shards,
+        }
+        draft = self.path / "gpubuf-manifest.draft"
+        _write_durably(draft, json.dumps(manifest).encode())
+        self._sync()  # the chunks' names must reach the disk before the manifest's does
+        draft.replace(self.manifest)
+        self._sync()
+
+    def _sync(self) -> None:
+        if os.name == "posix":  # elsewhere a folder cannot be opened
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def write(self, token: str, number: int, tensors: Tensors) -> Json:
+        """Write a chunk, and return its entry for the manifest."""
+        name = f"gpubuf-{token}-{number}.safetensors"
+        data = safetensors.torch.save({key: to_tensor(array) for key, array in tensors.items()})
+        _write_durably(self.path / name, data)
+        return {"file": name, "bytes": len(data), "crc32": zlib.crc32(data)}
+
+    def read(self, entry: Json) -> Tensors:
+        """Verify a chunk and map it. Changes to the arrays do not reach the file."""
+        path = self.path / entry["file"]
+        if not CHUNK_NAME.fullmatch(entry["file"]) or not path.is_file():
+            raise FormatError(f"the chunk {path} is missing")
+        checksum = size = 0
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(1 << 18):
+                checksum, size = zlib.crc32(block, checksum), size + len(block)
+        if (size, checksum) != (entry["bytes"], entry["crc32"]):
+            raise FormatError(f"the chunk {path} is damaged: its size or checksum does not match")
+        try:
+            return {
+                key: to_numpy(value) for key, value in safetensors.torch.load_file(path).items()
+            }
+        except safetensors.SafetensorError as error:
+            raise FormatError(f"the chunk {path} is damaged: {error}") from None
+
+    def fingerprint(self, entry: Json) -> tuple[int, int] | None:
+        """Changes if a chunk is removed or rewritten."""
+        try:
+            status = (self.path / entry["file"]).stat()
+        except FileNotFoundError:
+            return None
+        return status.st_size, status.st_mtime_ns
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

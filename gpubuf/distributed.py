@@ -1,0 +1,137 @@
+"""One shard for each rank of `torch.distributed`. Plain sampling needs none of this.
+
+Each function is collective: every rank must call it. Without a process group, each acts for a world
+of one, so a script runs both with and without `torchrun`.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from gpubuf import checkpoint, datasets
+from gpubuf.buffer import Buffer
+from gpubuf.checkpoint.folder import Folder, Json, entries
+from gpubuf.checkpoint.saving import write_shard
+from gpubuf.fields import Store
+from gpubuf.samplers import Mix
+from gpubuf.samplers.base import Sampler
+from gpubuf.selectors import Prioritized
+
+T = TypeVar("T")
+Group = Any
+
+
+def shard(group: Group = None) -> tuple[int, int]:
+    """(rank, world size)."""
+    return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+
+
+def ready(sampler: Sampler | Mix, group: Group = None) -> bool:
+    """Whether the sampler is ready on every rank, so that all of them train or none does."""
+    agreed = torch.tensor([float(sampler.ready())], device=_wire(group))
+    return bool(_least(agreed, group))
+
+
+def read(path: Any, *, group: Group = None, **options: Any) -> Buffer:
+    """`gpubuf.read`, keeping every world-size-th episode from this rank's on."""
+    return _together(lambda: datasets.read(path, shard=shard(group), **options), group)
+
+
+def weights(
+    selector: Prioritized, batch: Mapping[str, torch.Tensor], group: Group = None
+) -> torch.Tensor:
+    """The latest batch's importance weights, on one scale for all ranks.
+
+    A rank draws a start with probability p from its own shard, whatever the others hold. So its
+    weight is `p ** -beta`, over the largest in all ranks' batches. Rows that a `Mix` drew from
+    other sources keep their weight.
+    """
+    own = selector.rarest()
+    least = _least(own.to(_wire(group), copy=True), group).to(own.device)
+    scale = ((least / own) ** selector.beta).float()
+    return torch.where(selector.owns(batch["start_id"]), batch["weight"] * scale, batch["weight"])
+
+
+def save(buffer: Buffer, path: str | os.PathLike[str], group: Group = None) -> None:
+    """Write one checkpoint for all ranks, to a folder that all of them see.
+
+    It replaces the earlier one only once every rank's part is on disk.
+    """
+    folder, leads = Folder(path), shard(group)[0] == 0
+    with ExitStack() as stack:
+        _together(lambda: leads and stack.enter_context(folder.saving()), group)
+        part, history = _together(lambda: write_shard(buffer, folder), group)
+        parts = _gathered(part, group)
+        _together(lambda: leads and _commit(folder, parts), group)  # type: ignore[func-returns-value]
+        buffer.saves[folder.path] = history
+
+
+def _commit(folder: Folder, parts: list[Json]) -> None:
+    def form(part: Json) -> list[Json]:
+        return [f | {"store": None, "max_bytes": bool(f.get("max_bytes"))} for f in part["fields"]]
+
+    for rank, part in enumerate(parts):
+        if form(part) != form(parts[0]):
+            raise ValueError(f"rank {rank}'s buffer has other fields than rank 0's")
+        if not all(folder.fingerprint(entry) for entry in entries(part)):
+            raise OSError(f"rank 0 cannot see rank {rank}'s files: {folder.path} must be shared")
+    folder.commit(parts)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    store: Store | None = None,
+    mmap: bool = False,
+    group: Group = None,
+) -> Buffer:
+    """This rank's buffer, as it was saved.
+
+    At another world size, the envs of all ranks are dealt out in order, as evenly as they go, into
+    new buffers with new ids.
+    """
+    rank, size = shard(group)
+    options = {"device": device, "store": store, "mmap": mmap, "rank": rank, "world_size": size}
+    return _together(lambda: checkpoint.load(path, **options), group)  # type: ignore[arg-type]
+
+
+def _wire(group: Group) -> str:
+    """The device of the tensors that the group can reduce."""
+    return (
+        "cuda"
+        if dist.is_initialized()
+        and "gloo" not in dist.get_backend(group)
+        and torch.cuda.is_available()
+        else "cpu"
+    )
+
+
+def _least(values: torch.Tensor, group: Group) -> torch.Tensor:
+    if dist.is_initialized():
+        dist.all_reduce(values, dist.ReduceOp.MIN, group)
+    return values
+
+
+def _gathered(value: T, group: Group) -> list[T]:
+    values = [value] * shard(group)[1]
+    if dist.is_initialized():
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+def _together(work: Callable[[], T], group: Group) -> T:
+    """Run work on every rank. If it fails on any, it raises on all, so that none is left waiting."""
+    try:
+        result = work()
+    except Exception as error:
+        _gathered(f"{type(error).__name__}: {error}", group)
+        raise
+    for rank, failure in enumerate(_gathered("", group)):
+        if failure:
+            raise RuntimeError(f"rank {rank} failed with {failure}")
+    return result
