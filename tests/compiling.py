@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 import triton
@@ -52,6 +53,11 @@ def compile_instead(kernel, grid):
     return launch
 
 
+def launched_in_source():
+    source = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
+    return set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
+
+
 def variants():
     return sum(map(len, compiled.values()))
 
@@ -73,11 +79,12 @@ def main(capability):
     for rows in (1, 7, 32):
         workload.round(rows)
     report = {
-        "kernels": sorted(compiled),
+        "uncompiled": sorted(launched_in_source() - compiled.keys()),
         "recompiled": variants() - warm,
         "binaries": all(b.asm["cubin"] for found in compiled.values() for b in found.values()),
-        "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S*", headline.asm["ptx"]))),
-        "divisions": sorted(set(re.findall(r"\bdiv\.\w+\.f32", headline.asm["ptx"]))),
+        "accesses": sorted(
+            set(re.findall(r"\b(?:ld|st)\.(?:global|shared)\S*", headline.asm["ptx"]))
+        ),
         "asserts": sorted(
             name
             for name, found in compiled.items()

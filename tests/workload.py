@@ -21,6 +21,7 @@ ENVS = 3
 FIELDS = {
     "obs": Image((6, 5, 3)),
     "packed": Image((32, 32, 3), max_bytes=300_000),
+    "tiny": Image((2, 2, 1), max_bytes=1000),  # too small to compress
     "achieved_goal": Field((2,)),
     "desired_goal": Field((2,)),
     "latent": Field((3,), torch.bfloat16),

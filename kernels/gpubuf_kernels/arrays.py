@@ -52,13 +52,13 @@ def to_numpy(array: Array) -> np.ndarray:
 class NumpyArrays:
     """The vocabulary for the CPU."""
 
-    where = staticmethod(np.where)
-    minimum = staticmethod(np.minimum)
-    maximum = staticmethod(np.maximum)
-    concatenate = staticmethod(np.concatenate)
-    exp = staticmethod(np.exp)
-    log = staticmethod(np.log)
-    isfinite = staticmethod(np.isfinite)
+    where: Any = staticmethod(np.where)
+    minimum: Any = staticmethod(np.minimum)
+    maximum: Any = staticmethod(np.maximum)
+    concatenate: Any = staticmethod(np.concatenate)
+    exp: Any = staticmethod(np.exp)
+    log: Any = staticmethod(np.log)
+    isfinite: Any = staticmethod(np.isfinite)
     asarray = staticmethod(to_numpy)
 
     def empty(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
@@ -136,13 +136,13 @@ class NumpyArrays:
 class TorchArrays:
     """The vocabulary for a device. Nothing here waits for it unless it says so."""
 
-    where = staticmethod(torch.where)
-    minimum = staticmethod(torch.clamp_max)  # unlike torch.minimum, these take numbers too
-    maximum = staticmethod(torch.clamp_min)
-    concatenate = staticmethod(torch.cat)
-    exp = staticmethod(torch.exp)
-    log = staticmethod(torch.log)
-    isfinite = staticmethod(torch.isfinite)
+    where: Any = staticmethod(torch.where)
+    minimum: Any = staticmethod(torch.clamp_max)  # unlike torch.minimum, these take numbers too
+    maximum: Any = staticmethod(torch.clamp_min)
+    concatenate: Any = staticmethod(torch.cat)
+    exp: Any = staticmethod(torch.exp)
+    log: Any = staticmethod(torch.log)
+    isfinite: Any = staticmethod(torch.isfinite)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -37,10 +37,11 @@ def _tiling(width: int) -> Tiling:
 
 
 @triton.jit
-def _tile(program, count, T: tl.constexpr):
+def _tile(program, count, T: tl.constexpr, VECTOR: tl.constexpr = 16):
     """A program's rows [T.rows, 1] and columns [1, T.block], and the job's number of programs."""
     row = program // T.parts * T.rows + tl.arange(0, T.rows)[:, None]
     column = (program % T.parts).to(tl.int32) * T.block + tl.arange(0, T.block)[None, :]
+    column = tl.max_contiguous(column, [1, min(VECTOR, T.block)])
     return row, column, (count + T.rows - 1) // T.rows * T.parts
 
 
@@ -113,12 +114,11 @@ def _read(program, source, index, ids, out, places, batch, total, offset, JOB: t
     """Do this job's share, if `program` is one of its own. Returns its number among the rest."""
     F: tl.constexpr = JOB.form
     count = batch * (F.outer * F.inner)
-    row, column, programs = _tile(program, count, JOB.tiling)
+    # A thread loads just the elements of one 16-byte store. With wider loads of bytes, the floats
+    # would have to cross shared memory to reach the threads that store them.
+    vector: tl.constexpr = 16 // max(1, out.dtype.element_ty.primitive_bitwidth // 8)
+    row, column, programs = _tile(program, count, JOB.tiling, vector)
     if (program >= 0) & (program < programs):
-        if F.divisor != 0.0 and JOB.tiling.block >= 16:
-            # A thread loads just the bytes of one 16-byte store. With wider loads, the values
-            # would cross shared memory to reach the threads that store them.
-            column = tl.max_contiguous(column, [1, 128 // out.dtype.element_ty.primitive_bitwidth])
         present = row < count
         inside = present & (column < F.stack * F.width)
         if F.interleave:
