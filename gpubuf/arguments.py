@@ -8,8 +8,11 @@ from typing import Any
 
 
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """Whole floats pass too: configs write a million as 1e6."""
     try:
-        number = operator.index(value)
+        number = (
+            int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+        )
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
     _check_range(name, number, least, most)

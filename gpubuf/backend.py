@@ -4,7 +4,7 @@ import importlib
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import ModuleType
@@ -31,11 +31,25 @@ class Backend:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        self.unsettled = False  # whether `settle` has work to do before state is looked at
+        self.settle: weakref.WeakMethod[Callable[[], None]]
 
     def guard(self) -> AbstractContextManager[Any]:
         """Hold this around all work on the buffer's or its samplers' state."""
-        return self._lock
+        return self
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+        if self.unsettled:
+            try:
+                self.settle()()  # type: ignore[misc]
+            except BaseException:
+                self.lock.release()
+                raise
+
+    def __exit__(self, *exception: object) -> None:
+        self.lock.release()
 
     def state(self, shape: Shape, dtype: torch.dtype = torch.int64, zeroed: bool = True) -> Array:
         """An array that outlives the call."""
@@ -95,7 +109,7 @@ class CudaBackend(DeviceBackend):
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        with self._lock, torch.cuda.device(self.device.index):
+        with self.lock, torch.cuda.device(self.device.index):
             self.capturing = torch.cuda.is_current_stream_capturing()
             if self.capturing:
                 self.graphed = True
@@ -157,4 +171,7 @@ def require(holds: Array, message: str) -> None:
     if isinstance(holds, torch.Tensor):
         torch._assert_async(holds.all(), f"gpubuf: {message}")
     elif not holds.all():
-        raise ValueError(message)
+        wrong = np.flatnonzero(~holds)
+        raise ValueError(
+            f"{message} (wrong: {len(wrong)} of {holds.size}, the first at {wrong[0]})"
+        )

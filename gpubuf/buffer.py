@@ -16,6 +16,7 @@ from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Image, Store, check_fields, 
 from gpubuf.ledger import last_occurrences
 from gpubuf.memory import size_text
 from gpubuf.storage import Storage
+from gpubuf.summary import episodes_of, spread
 from gpubuf_kernels.arrays import NUMPY_DTYPES, Array, arrays_of, to_tensor
 
 BLOCK_BYTES = 32 << 20
@@ -63,8 +64,8 @@ class Buffer:
         # Taken before the guard by all that changes steps. A save holds it, and sampling goes on.
         self.writing = threading.RLock()
         self.saves: dict[Path, Any] = {}  # the checkpoints that a later save can build on
-        self._exact = [
-            (name, (envs, *field.shape), NUMPY_DTYPES[field.dtype])
+        self._expected = [
+            (name, (envs, *field.shape), NUMPY_DTYPES[field.dtype], f"field {name!r}")
             for name, field in self._fields.items()
         ]
         self._blanks: dict[str, Array] = {}
@@ -105,33 +106,45 @@ class Buffer:
             final: observations `[num_envs, ...]` of envs that reset in this step. Where `is_last`
                 is set they become one more step, zero in its other fields, which takes that flag.
         """
-        values = self._exact_step(step) or self._check(step, (self.num_envs,), complete=True)
+        values = self._check_step(step)
         if mask is not None:
             values[MASK] = self._check_mask(mask)
-        finals = {} if final is None else self._check_final(final, values.get("is_last"))
-        with self.writing, self.backend.guard():
-            self._refuse_if_frozen()
-            if finals:
-                self._add_with_final(values, finals)
-            else:
-                values = self.backend.upload(values)
-                self.storage.append(values, 1, None, values.pop(MASK, None))
+        finals = None if final is None else self._check_final(final, values.get("is_last"))
+        with self.writing:
+            lockstep = self.storage.lockstep
+            if lockstep is not None and mask is None and not finals and not self.frozen:
+                with self.backend.lock:
+                    if lockstep.write(values, 1):
+                        return
+            with self.backend.guard():
+                self._refuse_if_frozen()
+                if finals:
+                    self._add_with_final(values, finals)
+                else:
+                    values = self.backend.upload(values)
+                    self.storage.append(values, 1, None, values.pop(MASK, None))
 
-    def _exact_step(self, step: Any) -> dict[str, Array] | None:
-        """The usual step, a dict of NumPy arrays that need no cast, passes with the least work."""
-        if type(step) is not dict or len(step) != len(self._exact):
-            return None
-        for name, shape, dtype in self._exact:
-            value = step.get(name)
+    def _check_step(self, step: Any) -> dict[str, Array]:
+        """`_check`, with the least work for the usual values: arrays that need no cast."""
+        if type(step) is not dict or step.keys() != self._fields.keys():
+            step = inputs.by_field(step, self._fields, complete=True)
+        values = step.copy()
+        for name, shape, dtype, label in self._expected:
+            value = values[name]
+            if type(value) is torch.Tensor:
+                value = values[name] = inputs.as_array(label, value)
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
-                return None
-        return step.copy()
+                values[name] = inputs.check(
+                    label, value, self._fields[name], shape[:1], self.backend, "num_envs"
+                )
+        return values
 
-    def _check(self, values: Any, leading: tuple[int, ...], complete: bool) -> dict[str, Array]:
-        fields = self._fields
+    def _check(self, values: Any, leading: tuple[int, ...], axes: str) -> dict[str, Array]:
         return {
-            name: inputs.check(f"field {name!r}", values[name], fields[name], leading, self.backend)
-            for name in inputs.check_keys(values, fields, complete)
+            name: inputs.check(
+                f"field {name!r}", value, self._fields[name], leading, self.backend, axes
+            )
+            for name, value in inputs.by_field(values, self._fields, complete=False).items()
         }
 
     def _check_mask(self, mask: Any) -> Array:
@@ -141,7 +154,7 @@ class Buffer:
     def _check_final(self, final: Any, is_last: Array) -> dict[str, Array]:
         if is_last is None:
             raise ValueError("final= needs an 'is_last' field to say which envs have reset")
-        finals = self._check(final, (self.num_envs,), complete=False)
+        finals = self._check(final, (self.num_envs,), "num_envs")
         if not finals or finals.keys() & BOUNDARY_FLAGS:
             raise ValueError(f"final= must hold observations, not {list(finals)}")
         if isinstance(is_last, np.ndarray) and not arrays_of(is_last).truth(is_last).any():
@@ -165,15 +178,27 @@ class Buffer:
             self._blanks[name] = self.backend.state((self.num_envs, *field.shape), field.dtype)
         return self._blanks[name]
 
-    def extend(self, steps: Mapping[str, Any], *, env: int | None = None) -> None:
-        """Add L steps: values `[L, num_envs, ...]`, or `[L, ...]` for the one `env`."""
+    def extend(
+        self, steps: Mapping[str, Any], *, env: int | None = None, episode: bool = False
+    ) -> None:
+        """Add L steps: values `[L, num_envs, ...]`, or `[L, ...]` for the one `env`.
+
+        With `episode`, they are one whole episode: "is_first" and "is_last" are filled in.
+        """
         ledger = self.ledger
         if env is not None:
             env = arguments.integer("env", env, 0, ledger.envs - 1)
-        names = inputs.check_keys(steps, self._fields, complete=True)
-        arrays = {name: inputs.as_array(f"field {name!r}", steps[name]) for name in names}
-        length = (*arrays[names[0]].shape, 1)[0]
-        values = self._check(arrays, (length, ledger.envs) if env is None else (length,), True)
+        given = inputs.by_field(steps, self._fields, complete=not episode)
+        arrays = {name: inputs.as_array(f"field {name!r}", value) for name, value in given.items()}
+        length = next((len(array) for array in arrays.values() if array.ndim), 1)
+        leading = (length, ledger.envs) if env is None else (length,)
+        if episode:
+            arrays = inputs.by_field(
+                arrays | self._episode_flags(arrays, leading), self._fields, True
+            )
+        values = self._check(
+            arrays, leading, "without env=, steps and envs" if env is None else "steps"
+        )
         step_bytes = sum(field.nbytes for field in self._fields.values())
         if env is None:
             chosen, step_bytes = slice(None), step_bytes * ledger.envs
@@ -182,6 +207,8 @@ class Buffer:
         block = min(ledger.ring, max(1, BLOCK_BYTES // step_bytes))
         with self.writing, self.backend.guard():
             self._refuse_if_frozen()
+            if episode:
+                ledger.end_episode(None, chosen)
             # The step before the oldest one kept is written too: it may end an episode.
             if skipped := max(0, length - ledger.ring - 1):
                 ledger.restart(ledger.head[chosen] + skipped * ledger.envs, chosen)
@@ -190,6 +217,22 @@ class Buffer:
                 count = min(block, length - start)
                 only = env if ledger.envs > 1 else None
                 self.storage.append(self.backend.upload(part), count, only, None)
+            if episode:
+                ledger.end_episode(None, chosen)
+
+    def _episode_flags(
+        self, given: Mapping[str, Any], leading: tuple[int, ...]
+    ) -> dict[str, Array]:
+        if not self.ledger.episodic or given.keys() & BOUNDARY_FLAGS:
+            raise ValueError(
+                "episode=True fills 'is_first' or 'is_last': declare one, and give neither"
+            )
+        flags = {}
+        for name, edge in zip(BOUNDARY_FLAGS, (slice(1), slice(-1, None)), strict=True):
+            if name in self._fields:
+                flags[name] = np.zeros(leading + self._fields[name].shape, bool)
+                flags[name][edge] = True
+        return flags
 
     def end_episode(self, mask: Any = None) -> None:
         """Put a boundary after the newest step of each env, or of those in `mask`.
@@ -208,7 +251,7 @@ class Buffer:
         Ids that are not alive in this buffer are passed over. The last of a repeated id wins.
         """
         ids = inputs.check_ids("ids", ids, self.backend)
-        checked = self._check(values, tuple(ids.shape), complete=False)
+        checked = self._check(values, tuple(ids.shape), "the shape of ids")
         for name in checked:
             if name in (*BOUNDARY_FLAGS, "terminated"):
                 raise ValueError(f"field {name!r} cannot be updated: it shapes the episodes")
@@ -315,4 +358,12 @@ class Buffer:
             if name in self.storage.compressed and len(self):
                 where += f", compressed {self.compression_ratio(name):.1f} times"
             lines.append(f"  {name!r}: {kind} {list(field.shape)}{where}")
+        if self.ledger.episodic and len(self):
+            with self.backend.guard():
+                _, lengths, returns = episodes_of(self.storage)
+            lines.append(
+                f"  {len(lengths):,} episode{'s' * (len(lengths) > 1)}: {spread(lengths)} steps"
+            )
+            if returns is not None:
+                lines.append(f"  returns: {spread(returns)}")
         return "\n".join(lines)

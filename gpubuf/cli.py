@@ -4,20 +4,26 @@ import argparse
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from gpubuf import preview
+from gpubuf import checkpoint, preview
+from gpubuf.buffer import Buffer
 from gpubuf.datasets.catalog import FORMATS
 from gpubuf.datasets.dataset import Dataset
 from gpubuf.datasets.fitting import field_for
-from gpubuf.datasets.work import progress
 from gpubuf.fields import AnyField, Image
 from gpubuf.memory import size_text
+from gpubuf.summary import episodes_of, spread
+from gpubuf.work import progress
+from gpubuf_kernels.arrays import NUMPY
 
 FASTEST_GIF = 50  # frames a second; viewers slow down anything faster
+TRIAL_BYTES = 64 << 20  # of frames compressed to measure the ratio
 
 
 @dataclass
@@ -46,9 +52,53 @@ def open_dataset(args: argparse.Namespace) -> Subject:
     )
 
 
-def spread(values: np.ndarray) -> str:
-    parts = {"mean": values.mean(), "min": values.min(), "median": np.median(values)}
-    return ", ".join(f"{name} {v:,.6g}" for name, v in (parts | {"max": values.max()}).items())
+def open_checkpoint(path: Path) -> Subject:
+    """All ranks' envs, one after another. Nothing large is loaded."""
+    ranks = len(checkpoint.Folder(path).shards())
+    options = {"device": "cpu", "mmap": True, "world_size": ranks}
+    buffers = [checkpoint.load(path, rank=rank, **options) for rank in range(ranks)]  # type: ignore[arg-type]
+    spans = [
+        (buffer, first, length)
+        for buffer in buffers
+        for first, length in zip(*episodes_of(buffer.storage)[:2], strict=True)
+    ]
+
+    def episodes(keys: Sequence[str], chosen: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
+        for buffer, first, length in compress(spans, chosen):
+            arrays = buffer.storage.read(keys, first + np.arange(length) * buffer.num_envs)
+            plain = (NUMPY.cast(a, torch.float32) if a.dtype.names else a for a in arrays)
+            yield dict(zip(keys, plain, strict=True))
+
+    envs, capacity = sum(b.num_envs for b in buffers), sum(b.capacity for b in buffers)
+    return Subject(
+        f"gpubuf checkpoint, {ranks} rank{'s' * (ranks > 1)}",
+        buffers[0].fields,
+        np.array([length for _, _, length in spans], int),
+        episodes,
+        {"capacity": f"{capacity:,} steps in {envs:,} env{'s' * (envs > 1)}"},
+    )
+
+
+def compression(subject: Subject) -> Iterator[tuple[str, str]]:
+    """How far each image field compresses, tried on episodes from all over the data."""
+    steps, count = int(subject.lengths.sum()), len(subject.lengths)
+    for name, spec in subject.fields.items():
+        if not isinstance(spec, Image):
+            continue
+        frames = max(1, min(steps, TRIAL_BYTES // spec.nbytes))
+        chosen = np.arange(count) % -(-steps // frames) == 0
+        roomy = replace(spec, store=None, max_bytes=2 * (frames + 500) * (spec.nbytes + 64))
+        trial = Buffer({name: roomy}, frames, device="cpu")
+        for episode in subject.episodes([name], chosen):
+            trial.extend({name: episode[name][: frames - len(trial)]}, env=0)
+            if len(trial) == frames:
+                break
+        ratio = trial.compression_ratio(name)
+        needed = size_text(steps * spec.nbytes / ratio)
+        yield (
+            "compression",
+            f"{name}: {ratio:.1f} times on {len(trial):,} frames, so about {needed}",
+        )
 
 
 def outcomes(subject: Subject) -> Iterator[tuple[str, str]]:
@@ -75,8 +125,9 @@ def report(subject: Subject) -> Iterator[str]:
     lines = [
         ("format", subject.kind),
         ("steps", f"{steps:,}"),
-        *outcomes(subject),
+        *(outcomes(subject) if steps else ()),
         ("memory", f"{size_text(steps * step_bytes)}, at {step_bytes:,} bytes a step"),
+        *(compression(subject) if steps else ()),
         *subject.notes.items(),
     ]
     yield from aligned(lines)
@@ -128,7 +179,8 @@ def draw(subject: Subject, args: argparse.Namespace) -> Iterator[str]:
 def inspect(args: argparse.Namespace) -> None:
     if not 0 < args.fps <= FASTEST_GIF:
         raise ValueError(f"--fps must be above 0 and at most {FASTEST_GIF}, not {args.fps}")
-    subject = open_dataset(args)
+    saved = len(args.path) == 1 and checkpoint.is_checkpoint(args.path[0])
+    subject = open_checkpoint(args.path[0]) if saved else open_dataset(args)
     print(*report(subject), sep="\n")
     if args.sheet or args.gif:
         print("", *draw(subject, args), sep="\n")
@@ -136,7 +188,7 @@ def inspect(args: argparse.Namespace) -> None:
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="gpubuf", description="Tools for replay data.")
-    about = "Print a dataset's format, fields, episodes, returns and the memory that it needs."
+    about = "Print the fields, episodes, returns and memory of a dataset or a checkpoint."
     command = top.add_subparsers(required=True).add_parser("inspect", help=about, description=about)
     command.set_defaults(run=inspect)
     add = command.add_argument
@@ -161,7 +213,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = complain
             args.run(args)
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, MemoryError) as error:
         complain(error)
         return 1
     return 0

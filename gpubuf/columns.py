@@ -1,7 +1,5 @@
 """One field's ring: how its rows lie in memory, and how kernels reach them."""
 
-from collections.abc import Callable
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,7 +12,7 @@ from gpubuf.fields import AnyField, Image, Store
 from gpubuf.ledger import Ledger
 from gpubuf_kernels import archive, twin
 from gpubuf_kernels.arrays import NUMPY, Array, to_numpy
-from gpubuf_kernels.types import NO_WRAP, Form, Read, Write
+from gpubuf_kernels.types import NO_WRAP, Form, Member, Read, Write
 
 
 def stored_shape(field: AnyField) -> tuple[int, ...]:
@@ -29,9 +27,17 @@ def is_compressed(field: AnyField) -> bool:
 class Column:
     """The rows of one field, `[capacity, *stored_shape]`."""
 
-    def __init__(self, field: AnyField, source: Any, staged: bool, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        field: AnyField,
+        source: Any,
+        staged: bool,
+        ledger: Ledger,
+        member: Member | None = None,
+    ) -> None:
         self.field = field
         self.source = source
+        self._readable = source if member is None else member
         self.staged = staged  # the rows are on the host, out of the device's reach
         self.ledger = ledger
         self.backend: Backend = ledger.backend
@@ -49,7 +55,7 @@ class Column:
     def read(self, ids: Array, out: Array, form: Form) -> Read:
         """The gather's job for these ids."""
         if not self.staged:
-            return self.source, ids, out, form
+            return self._readable, ids, out, form
         # Only the batch's own bytes cross the bus; the device then converts them as usual.
         self.backend.refuse_capture("a store on disk is read by the host")
         xp = self.backend.xp
@@ -79,7 +85,7 @@ class CompressedColumn(Column):
     """Frames in an archive. Only its bytes follow `store`; its index lies where kernels run."""
 
     def __init__(
-        self, field: Image, geometry: archive.Geometry, store: Store, ledger: Ledger
+        self, field: AnyField, geometry: archive.Geometry, store: Store, ledger: Ledger
     ) -> None:
         backend = ledger.backend
         staged = memory.is_staged(store, backend)
@@ -134,22 +140,3 @@ class CompressedColumn(Column):
 
     def resume(self, end_units: np.ndarray) -> None:
         self.source.cursor[:] = self._xp.asarray(end_units)
-
-
-def plan_column(
-    name: str, field: AnyField, envs: int, capacity: int
-) -> tuple[int, Callable[[Store, Ledger], Column]]:
-    """The bytes that a field takes, and a function that allocates them."""
-    if isinstance(field, Image) and field.max_bytes is not None:
-        try:
-            geometry = archive.plan(field.planar_shape, envs, capacity, field.max_bytes)
-        except ValueError as error:
-            raise ValueError(f"field {name!r}: {error}") from None
-        sizes = (prod(shape) * dtype.itemsize for shape, dtype in archive.layout(geometry).values())
-        return sum(sizes), partial(CompressedColumn, field, geometry)
-
-    def allocate(store: Store, ledger: Ledger) -> Column:
-        rows = memory.allocate((capacity, *stored_shape(field)), field.dtype, store, ledger.backend)
-        return Column(field, rows, memory.is_staged(store, ledger.backend), ledger)
-
-    return capacity * field.nbytes, allocate

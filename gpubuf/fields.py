@@ -127,16 +127,29 @@ def image_of(shape: tuple[int, ...]) -> Image:
     return Image(shape, layout="CHW" if planar else "HWC")
 
 
+def flattened(step: Any) -> dict[str, Any]:
+    """A mapping as a dict, with the keys of nested ones joined by "/"."""
+    if not hasattr(step, "items"):
+        raise TypeError(f"expected a mapping from field names to values, not {type(step)}")
+    flat = {}
+    for name, value in step.items():
+        inner = flattened(value).items() if hasattr(value, "items") else [(None, value)]
+        for key, leaf in inner:
+            if (path := name if key is None else f"{name}/{key}") in flat:
+                raise ValueError(f"field {path!r} is given twice")
+            flat[path] = leaf
+    return flat
+
+
 def fields_of(step: Mapping[str, Any], *, images: str | Iterable[str] = ()) -> dict[str, AnyField]:
     """The fields that fit one env's example step, with no axis for envs.
 
     Arrays keep their dtype, and Python floats become float32. `images` names the frames.
     """
-    keys = list(step.keys())
-    frames = arguments.names("images", images, keys)
+    step = flattened(step)
+    frames = arguments.names("images", images, step)
     fields: dict[str, AnyField] = {}
-    for name in keys:
-        value = step[name]
+    for name, value in step.items():
         try:
             if not isinstance(value, torch.Tensor | np.ndarray | np.generic):
                 value = np.asarray(value)

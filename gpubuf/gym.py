@@ -57,11 +57,10 @@ def _leaves(envs: Any) -> tuple[list[Leaf], list[Leaf]]:
         return [Leaf("/".join(map(str, prefix + path)), path, leaf) for path, leaf in _walk(space)]
 
     space = envs.single_observation_space
-    observations = named(space) if isinstance(space, spaces.Dict) else named(space, "obs")
-    if taken := [leaf.name for leaf in observations if leaf.name in MEANINGFUL]:
-        raise ValueError(
-            f"the observations {taken} have names that mean something else; rename them"
-        )
+    observations = named(space, "obs") if isinstance(space, ARRAY_SPACES) else named(space)
+    for index, leaf in enumerate(observations):
+        if leaf.name in MEANINGFUL:  # as the readers name it
+            observations[index] = leaf._replace(name=f"obs/{leaf.name}")
     return observations, named(envs.single_action_space, "action")
 
 

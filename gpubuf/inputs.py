@@ -7,23 +7,21 @@ import numpy as np
 import torch
 
 from gpubuf.backend import Backend
-from gpubuf.fields import AnyField, Field, Image
+from gpubuf.fields import AnyField, Field, Image, flattened
 from gpubuf_kernels.arrays import NUMPY, NUMPY_DTYPES, TORCH_DTYPES, Array, to_numpy
 
 FLAG = Field((), torch.bool)
 ID = Field((), torch.int64)
 
 
-def check_keys(values: Any, fields: Mapping[str, AnyField], complete: bool) -> list[str]:
-    """The fields that a mapping gives, in the buffer's order."""
-    if not hasattr(values, "keys"):
-        raise TypeError(f"expected a mapping from field names to values, not {type(values)}")
-    given = set(values.keys())
+def by_field(values: Any, fields: Mapping[str, AnyField], complete: bool) -> dict[str, Any]:
+    """A mapping's values, in the order of the buffer's fields."""
+    given = flattened(values)
     if unknown := [name for name in given if name not in fields]:
         raise ValueError(f"unknown fields {unknown}; the buffer has {list(fields)}")
     if complete and len(given) < len(fields):
         raise ValueError(f"missing fields {[name for name in fields if name not in given]}")
-    return [name for name in fields if name in given]
+    return {name: given[name] for name in fields if name in given}
 
 
 def as_array(label: str, value: Any) -> Array:
@@ -39,14 +37,19 @@ def as_array(label: str, value: Any) -> Array:
 
 
 def check(
-    label: str, value: Any, field: AnyField, leading: tuple[int, ...], backend: Backend
+    label: str,
+    value: Any,
+    field: AnyField,
+    leading: tuple[int, ...],
+    backend: Backend,
+    axes: str = "rows",
 ) -> Array:
     """The value in the field's dtype, shaped `[*leading, *field.shape]`, for `backend.upload`."""
     array = as_array(label, value)
     if array.shape != leading + field.shape:
         raise ValueError(
-            f"{label} has the shape {tuple(array.shape)}, but needs {leading + field.shape}: "
-            f"{leading} values of the shape {field.shape}"
+            f"{label} has the shape {list(array.shape)}, but needs {[*leading, *field.shape]}: "
+            f"{axes} {list(leading)}, then one step's {list(field.shape)}"
         )
     if isinstance(array, np.ndarray):
         return array if array.dtype == NUMPY_DTYPES[field.dtype] else _by_value(label, array, field)

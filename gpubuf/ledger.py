@@ -64,11 +64,15 @@ class Ledger:
     def bytes_for(envs: int, capacity: int, episodic: bool) -> int:
         return 25 * envs + episodic * capacity * (20 if capacity < 1 << 31 else 24)
 
-    def advance(
-        self, length: int, env: int | None, mask: Array, first: Array, last: Array
-    ) -> None:
+    def advance(self, length: int, env: int | None, mask: Array, first: Array, last: Array) -> None:
         """Account for steps that were just written at the heads."""
-        self.backend.kernels.advance(self.cursors, self.capacity, length, env, mask, first, last)
+        try:
+            self.backend.kernels.advance(
+                self.cursors, self.capacity, length, env, mask, first, last
+            )
+        except KeyboardInterrupt:
+            self.abandon(length)
+            raise
         self.version += 1
         if self.slot is not None and mask is None and env is None:
             self.slot = (self.slot + length) % self.ring
@@ -98,6 +102,11 @@ class Ledger:
         """Drop the steps before `floor` [E]."""
         self.oldest[:] = self.backend.xp.maximum(self.oldest, floor)
         self.version += 1
+
+    def abandon(self, length: int) -> None:
+        """Drop the steps whose rows an interrupted write may have torn: a save often follows."""
+        self.evict(self.head + (length * self.envs - self.capacity))
+        self._find_slot()
 
     def count(self) -> int:
         """Live steps. Waits for a device."""

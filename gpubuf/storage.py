@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpubuf import memory
+from gpubuf.allocation import allocate
 from gpubuf.backend import Backend
-from gpubuf.columns import Column, CompressedColumn, plan_column
-from gpubuf.fields import BOUNDARY_FLAGS, OUTCOMES, AnyField, Store
-from gpubuf.ledger import Ledger
+from gpubuf.columns import CompressedColumn
+from gpubuf.fields import AnyField, Store
+from gpubuf.lockstep import Lockstep
 from gpubuf_kernels.arrays import Array, to_numpy
 from gpubuf_kernels.types import Write
 
@@ -30,30 +30,9 @@ class Storage:
     ) -> None:
         """`sources` gives host rows that already exist for some fields, in place of new rings."""
         self.backend = backend
-        sources = sources or {}
-        episodic = any(flag in fields for flag in BOUNDARY_FLAGS)
-        stores = {name: field.store or store for name, field in fields.items()}
-        for name in OUTCOMES:  # samplers compute with these few bytes, so kernels must reach them
-            if name in stores and memory.is_staged(stores[name], backend):
-                stores[name] = "device"
-        plans = {
-            n: plan_column(n, f, envs, capacity) for n, f in fields.items() if n not in sources
-        }
-        needs = [memory.Need(name, stores[name], nbytes) for name, (nbytes, _) in plans.items()]
-        needs.append(memory.Need("(index)", "device", Ledger.bytes_for(envs, capacity, episodic)))
-        memory.check_room(needs, backend)
-        self.nbytes = sum(need.nbytes for need in needs)
-        try:
-            self.ledger = Ledger(backend, envs, capacity, episodic, origin)
-            self.columns = {
-                name: Column(field, sources[name], not backend.on_host, self.ledger)
-                if name in sources
-                else plans[name][1](stores[name], self.ledger)
-                for name, field in fields.items()
-            }
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            self.__dict__.clear()  # the traceback must not keep the allocated part alive
-            raise memory.too_big(needs, str(error).split(". ")[0]) from None
+        self.ledger, self.columns, self.nbytes = allocate(
+            fields, envs, capacity, store, backend, origin, sources or {}
+        )
         self.borrowed = bool(sources)
         self.compressed = {
             name: column
@@ -61,13 +40,8 @@ class Storage:
             if isinstance(column, CompressedColumn)
         }
         self.epoch = backend.state(1, torch.int32)  # grows with each checkpoint
-        # Each ring as [slot, env, ...] with the axes as added, where a lockstep write is one copy.
-        self._grids = {
-            name: _grid(column, envs)
-            for name, column in self.columns.items()
-            if backend.on_host and isinstance(column.source, np.ndarray)
-        }
-        self._gridded = len(self._grids) == len(fields)
+        plain = backend.on_host and not self.borrowed and not self.compressed
+        self.lockstep = Lockstep(self.ledger, self.columns) if plain else None
 
     def append(
         self,
@@ -82,20 +56,13 @@ class Storage:
         A single step may come without its first axis. `first` [L, n] stands in for "is_first".
         """
         ledger = self.ledger
-        slot = ledger.slot
-        lockstep = self._gridded and mask is None and env is None and slot is not None
+        together = self.lockstep if mask is None and env is None and first is None else None
+        if together is not None and together.write(values, length):
+            return together.settle()
         try:
-            if lockstep and slot + length <= ledger.ring:  # type: ignore[operator]
-                span = slice(slot, slot + length)  # type: ignore[operator]
-                for name, grid in self._grids.items():
-                    grid[span] = values[name]
-            else:
-                self._write(
-                    values, length, slice(None) if env is None else slice(env, env + 1), mask
-                )
+            self._write(values, length, slice(None) if env is None else slice(env, env + 1), mask)
         except KeyboardInterrupt:
-            # Half-written rows may have held the oldest steps, and a save is likely to follow.
-            ledger.evict(ledger.head + (length * ledger.envs - ledger.capacity))
+            ledger.abandon(length)
             raise
         last = None
         if ledger.episodic:
@@ -159,8 +126,3 @@ class Storage:
         rows, places = self.backend.upload({"rows": values[None], "ids": ids}).values()
         if (write := self.columns[name].write(rows, places, None)) is not None:
             self.backend.kernels.scatter([write], places, self.ledger.envs)
-
-
-def _grid(column: Column, envs: int) -> np.ndarray:
-    grid = column.source.reshape(-1, envs, *column.shape)
-    return np.moveaxis(grid, 2, -1) if column.interleaved else grid

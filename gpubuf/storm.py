@@ -19,6 +19,9 @@ Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 class ReplayBuffer:
     """STORM's interface over a `Buffer`. Windows cross episodes, but never the write head.
 
+    Unlike STORM's own, it draws exactly the rows asked for, from all envs together, and always
+    returns tensors, with float32 actions, rewards and terminations.
+
     Args:
         store_on_gpu: False stores on the host. Without CUDA, everything runs on the CPU.
         pixels: the form of sampled frames. `Pixels(layout="channels_last")` gives the strides of
@@ -84,7 +87,9 @@ class ReplayBuffer:
             batch = self._sampler("online", batch_length).sample(batch_size)
         return self._deliver(batch, to_device)
 
-    def sample_external(self, batch_size: int, batch_length: int, to_device: Any = "cuda") -> Sample:
+    def sample_external(
+        self, batch_size: int, batch_length: int, to_device: Any = "cuda"
+    ) -> Sample:
         """Demonstrations alone, with `obs` uint8 `[B, T, H, W, C]`."""
         return self._deliver(self._sampler("external", batch_length).sample(batch_size), to_device)
 

@@ -1,12 +1,44 @@
-"""Long jobs: threads that run ahead, and progress bars."""
+"""Long jobs: threads, and progress bars."""
 
+import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+MOST_THREADS = 8
+QUIET_SECONDS = 2
+_thread = threading.local()
+
+
+def in_parallel(
+    job: Callable[[Job], object], items: Sequence[Job], *, enabled: bool = True
+) -> None:
+    """Call `job` on every item. Threads suffice, as zlib and Pillow release the GIL.
+
+    A call made from inside a job runs inline, so the outermost loop with several items gets the
+    cores. No pool outlives the call, which keeps forking safe.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, MOST_THREADS, len(items))
+    queue = iter(items)
+
+    def work() -> None:
+        _thread.busy = True
+        for item in queue:
+            job(item)
+
+    if threads < 2 or not enabled or getattr(_thread, "busy", False):
+        for item in queue:
+            job(item)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        for worker in [pool.submit(work) for _ in range(threads)]:
+            worker.result()
 
 
 def ahead(work: Callable[[Job], Result], jobs: Iterable[Job], threads: int) -> Iterator[Result]:
@@ -22,8 +54,10 @@ def ahead(work: Callable[[Job], Result], jobs: Iterable[Job], threads: int) -> I
             yield pending.popleft().result()
 
 
-def progress_bar(label: str, total: int, unit: str = "B") -> Any:
-    """A tqdm bar that appears only once the work has taken two seconds."""
+def progress(label: str, total: int, unit: str = "B") -> Any:
+    """A tqdm bar that appears only on long work."""
     from tqdm import tqdm
 
-    return tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", delay=2, leave=False)
+    return tqdm(
+        desc=label, total=total, unit=unit, unit_scale=unit == "B", delay=QUIET_SECONDS, leave=False
+    )

@@ -224,7 +224,7 @@ def test_an_interrupted_add_leaves_no_torn_step():
             raise KeyboardInterrupt
 
     buffer = counting(3, 3, device="cpu")
-    buffer.storage._grids["env"] = Interrupting()
+    buffer.storage.lockstep._grids["env"] = Interrupting()
     with pytest.raises(KeyboardInterrupt):
         buffer.add({"step": [3], "env": [0]})
     assert buffer.steps()["step"].tolist() == [1, 2]
@@ -248,7 +248,7 @@ def test_storage_is_within_a_percent_of_the_payload():
     [
         (lambda: Buffer({}, 10), "at least one"),
         (lambda: Buffer({"x": Field()}, 3, num_envs=4), "capacity"),
-        (lambda: Buffer({"x": Field()}, 1e3), "capacity must be an integer"),
+        (lambda: Buffer({"x": Field()}, 10.5), "capacity must be an integer"),
         (lambda: Buffer({"x": (3,)}, 10), "Field or Image"),
         (lambda: Buffer({"x": Field()}, 10, store="/some/folder"), "pathlib.Path"),
         (lambda: Buffer({"x": Field()}, 10, device="meta"), "device"),
@@ -284,3 +284,29 @@ def test_fields_of():
     }
     with pytest.raises(TypeError, match=r"'state'.*uint8"):
         fields_of(step, images=["state"])
+
+
+def test_nested_mappings_are_joined_by_slashes():
+    step = {"obs": {"arm": np.ones(2), "hand": {"open": True}}, "reward": 1.0}
+    buffer = Buffer(fields_of(step), 1e1)
+    buffer.add({"obs": {"arm": [[1, 2]], "hand/open": [True]}, "reward": [3]})
+    stored = {name: value.tolist() for name, value in buffer.steps().items()}
+    assert stored == {"obs/arm": [[1, 2]], "obs/hand/open": [True], "reward": [3]}
+
+
+@pytest.mark.parametrize("flag", ["is_first", "is_last"])
+def test_whole_episodes_need_no_flags(flag):
+    buffer = Buffer({"step": NUMBER, flag: FLAG}, 10)
+    buffer.add({"step": [0], flag: [False]})
+    buffer.extend({"step": [1, 2, 3]}, env=0, episode=True)
+    assert buffer.steps()[flag].nonzero().tolist() == [[1 if flag == "is_first" else 3]]
+    assert set(starts(Windows(buffer, 2, episodes="whole"))) == {0, 1}
+    with pytest.raises(ValueError, match="env="):
+        buffer.extend({"step": [1, 2, 3]}, episode=True)
+
+
+def test_repr_sums_up_the_live_episodes():
+    text = repr(episodes(4, 2, 3, capacity=6, rewards=np.arange(9)))
+    assert "6 of 6 steps" in text
+    assert "3 episodes: mean 2, min 1, median 2, max 3 steps" in text
+    assert "returns: mean 11, min 3, median 9, max 21" in text

@@ -18,6 +18,7 @@ import torch
 
 from builders import FLAG, NUMBER, assert_same, count_on, counting, episodes, starts
 from gpubuf import Buffer, Field, FormatError, Image, Windows
+from gpubuf.cli import main
 from scenario import Scenario
 from test_compression import CompressedScenario
 
@@ -308,3 +309,14 @@ def test_version_1_opens(form):
         for key, got in buffer.steps(env).items():
             assert got.tolist() == expected[key][3:, env].tolist(), key
     assert set(starts(Windows(buffer, 1, episodes="whole"))) == {12}
+
+
+def test_inspect_reports_a_checkpoint(capsys, tmp_path):
+    sheet = tmp_path / "sheet.png"
+    assert main(["inspect", str(FIXTURES / "checkpoint-v1"), "--sheet", str(sheet)]) == 0
+    report = " ".join(capsys.readouterr().out.split())
+    assert "gpubuf checkpoint, 1 rank steps 16 episodes 5," in report
+    assert "lengths mean 3.2, min 2, median 3, max 6" in report
+    assert "compression packed:" in report and sheet.exists()
+    counting(0, 5).save(tmp_path / "empty")
+    assert main(["inspect", str(tmp_path / "empty")]) == 0

@@ -151,3 +151,19 @@ def test_a_callback_of_the_wrong_shape_is_named():
     sampler = Hindsight(goal_buffer(), lambda a, d: (a == d).sum(), gamma=0.9)
     with pytest.raises(ValueError, match=r"reward_fn must return a tensor \[4\]"):
         sampler.sample(4)
+
+
+@pytest.mark.parametrize(("reward", "flag"), [((1,), ()), ((), (1,))])
+def test_targets_never_broadcast_across_rows(reward, flag):
+    buffer = Buffer({"reward": Field(reward), "terminated": Field(flag), "is_last": FLAG}, 2)
+    steps = {"reward": np.ones((2, *reward)), "terminated": np.zeros((2, *flag))}
+    buffer.extend(steps, env=0, episode=True)
+    batch = Transitions(buffer, gamma=0.5).sample(4)
+    assert batch["reward"].shape == batch["discount"].shape == batch["terminated"].shape
+
+
+def test_nan_is_not_taken_for_a_termination():
+    buffer = Buffer({"reward": Field(), "terminated": Field(), "is_last": FLAG}, 2, device="cpu")
+    buffer.extend({"reward": [0, 1], "terminated": [np.nan, 0]}, env=0, episode=True)
+    with pytest.raises(ValueError, match="'terminated' holds NaN"):
+        Transitions(buffer, gamma=0.5).sample(1)

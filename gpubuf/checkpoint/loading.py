@@ -14,8 +14,8 @@ from gpubuf.checkpoint.mapped import MappedRows
 from gpubuf.checkpoint.state import Restoration, described_fields, ids_of
 from gpubuf.columns import is_compressed, stored_shape
 from gpubuf.errors import FormatError
-from gpubuf.fields import OUTCOMES, Store
-from gpubuf.work import ahead, progress_bar
+from gpubuf.fields import OUTCOMES, Image, Store
+from gpubuf.work import ahead, progress
 from gpubuf_kernels.arrays import NUMPY_DTYPES
 
 READERS = 3
@@ -77,7 +77,7 @@ def _load_shard(
         return *job, folder.read(job[1])
 
     jobs = ((name, entry) for name in tracks for entry in shard["tracks"][name])
-    with progress_bar("loading", sum(entry["bytes"] for entry in entries(shard))) as bar:
+    with progress("loading", sum(entry["bytes"] for entry in entries(shard))) as bar:
         for name, entry, chunk in ahead(read, jobs, READERS):
             track, ids, values = tracks[name], ids_of(chunk), chunk["values"]
             if (values.shape[1:], values.dtype) != (track.shape, NUMPY_DTYPES[track.dtype]):
@@ -106,13 +106,10 @@ def _deal(
         raise ValueError(f"{folder.path} holds {len(envs)} envs, too few for {world_size} ranks")
     mine = envs[rank * len(envs) // world_size : (rank + 1) * len(envs) // world_size]
     fields = described_fields(shards[0], keep_stores=store is None)
-    for name, field in fields.items():
-        if is_compressed(field):
-            budgets = (
-                described_fields(shard, False)[name].max_bytes / shard["num_envs"]  # type: ignore[union-attr, operator]
-                for shard in shards
-            )
-            fields[name] = replace(field, max_bytes=int(np.ceil(max(budgets))) * len(mine))  # type: ignore[call-arg]
+    for number, (name, field) in enumerate(fields.items()):
+        if isinstance(field, Image) and field.max_bytes:
+            each = max(-(-s["fields"][number]["max_bytes"] // s["num_envs"]) for s in shards)
+            fields[name] = replace(field, max_bytes=each * len(mine))
     ring = max(shard["capacity"] // shard["num_envs"] for shard in shards)
     options = {"num_envs": len(mine), "device": device, "store": store or shards[0]["store"]}
     buffer = Buffer(fields, ring * len(mine), **options)

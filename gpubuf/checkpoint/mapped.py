@@ -10,6 +10,8 @@ from gpubuf_kernels.arrays import NUMPY_DTYPES, Array
 class MappedRows:
     """A field's ring, spread over mapped chunks. It offers what twins use of an array."""
 
+    flags = np.empty(0).flags
+
     def __init__(self, capacity: int, shape: tuple[int, ...], dtype: Array) -> None:
         self.shape = (capacity, *shape)
         self.dtype = NUMPY_DTYPES[dtype]

@@ -11,7 +11,7 @@ from gpubuf.buffer import Buffer
 from gpubuf.checkpoint.folder import Folder, Json, Tensors
 from gpubuf.checkpoint.history import History, SavedChunk, difference
 from gpubuf.checkpoint.state import cursors_of, describe, tracks_of
-from gpubuf.work import ahead, progress_bar
+from gpubuf.work import ahead, progress
 
 WRITERS = 3  # while one waits for the disk, the others copy and checksum
 
@@ -59,7 +59,7 @@ def write_shard(buffer: Buffer, folder: Folder) -> tuple[Json, History]:
         for name, (kept, patched, low) in changes.items():
             history.chunks[name].extend(kept)
             total += (len(patched) + tracks[name].count(low)) * tracks[name].row_bytes
-        with progress_bar("saving", total) as bar:
+        with progress("saving", total) as bar:
             for name, chunk in ahead(write, packed(), WRITERS):
                 history.chunks[name].append(chunk)
                 bar.update(chunk.rows * tracks[name].row_bytes)

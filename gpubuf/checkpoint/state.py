@@ -66,9 +66,9 @@ def describe(buffer: Buffer) -> Json:
 
     fields = []
     for name, field in buffer.fields.items():
-        entry = {"name": name, "shape": list(field.shape), "store": place(field.store)}
+        entry: Json = {"name": name, "shape": list(field.shape), "store": place(field.store)}
         if isinstance(field, Image):
-            fields.append(entry | {"layout": field.layout, "max_bytes": field.max_bytes})  # type: ignore[operator]
+            fields.append(entry | {"layout": field.layout, "max_bytes": field.max_bytes})
         else:
             fields.append(entry | {"dtype": str(field.dtype).removeprefix("torch.")})
     return {

@@ -27,8 +27,8 @@ from gpubuf.datasets.columns import File, blaming
 from gpubuf.datasets.hdf5 import Hdf5
 from gpubuf.datasets.npz import Npz
 from gpubuf.datasets.pickles import OPENERS, Pickle
-from gpubuf.datasets.work import progress
 from gpubuf.errors import FormatError
+from gpubuf.work import progress
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpubuf.datasets.work import in_parallel
 from gpubuf.errors import FormatError
+from gpubuf.work import in_parallel
 
 Shape = tuple[int, ...]
 Convert = Callable[[np.ndarray], np.ndarray]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpubuf.datasets.columns import File, require
-from gpubuf.datasets.work import in_parallel
 from gpubuf.errors import FormatError
+from gpubuf.work import in_parallel
 
 SMALL_BYTES = 128 << 10  # up to here, starting threads costs more than they save
 WINDOW_BYTES = 96 << 20  # holds one band of chunks of a V-D4RL shard

@@ -13,9 +13,9 @@ from gpubuf.datasets.catalog import Paths
 from gpubuf.datasets.columns import slices
 from gpubuf.datasets.dataset import Dataset, Relabel
 from gpubuf.datasets.fitting import constant, field_for, field_like, fitter
-from gpubuf.datasets.work import progress
 from gpubuf.errors import FormatError
 from gpubuf.fields import Image, Store
+from gpubuf.work import progress
 
 HALVES_SKIPPED = {"start": 0, "middle": 1, "end": 2}
 EXTEND_BYTES = 16 << 20  # bounds the copies that casting and staging make

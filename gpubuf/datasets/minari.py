@@ -19,8 +19,8 @@ from gpubuf.datasets.align import Run, name_observations
 from gpubuf.datasets.arrow import Arrow
 from gpubuf.datasets.columns import Column, File, Shape, blaming, require
 from gpubuf.datasets.table import Table, episode_groups, has_groups
-from gpubuf.datasets.work import in_parallel
 from gpubuf.errors import FormatError
+from gpubuf.work import in_parallel
 
 TUPLE_MEMBER = re.compile(r"(?<=/)_index_(?=\d+(/|$))")  # hdf5's "_index_0" is Arrow's "0"
 

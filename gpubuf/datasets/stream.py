@@ -10,7 +10,7 @@ import numpy as np
 
 from gpubuf.datasets.align import FLAGS, Run, Span, Steps, align
 from gpubuf.datasets.columns import File, Shape, blaming
-from gpubuf.datasets.work import in_parallel
+from gpubuf.work import in_parallel
 
 BLOCK_BYTES = 32 << 20  # a block is larger only if it is one episode
 STEP_OVERHEAD = 48  # bytes of indices that aligning a step can take

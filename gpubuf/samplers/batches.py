@@ -58,7 +58,7 @@ class Batches:
         block = spare.pop() if spare else None
         if block is None or len(block) != nbytes + 64:
             block = np.empty(nbytes + 64, np.uint8)
-        aligned = memoryview(block)[-block.ctypes.data % 64 :][:nbytes]
+        aligned = block.data[-block.ctypes.data % 64 :][:nbytes]
         owner = np.frombuffer(aligned, NUMPY_DTYPES[dtype])  # every view keeps this alive
         weakref.finalize(owner, spare.append, block).atexit = False
         return owner.reshape(shape)
@@ -100,7 +100,9 @@ class Batches:
             else:
                 arrays[name] = self.backend.xp.contiguous(values)
             return
-        arrays[name][(*(slice(None) for _ in self.outputs[name].before), place.select(rows))] = values
+        arrays[name][(*(slice(None) for _ in self.outputs[name].before), place.select(rows))] = (
+            values
+        )
 
     def finish(self, arrays: dict[str, Array]) -> Batch:
         batch = {name: to_tensor(arrays[name]) for name in self.outputs}

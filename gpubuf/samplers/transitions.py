@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 
 from gpubuf import arguments
+from gpubuf.backend import require
 from gpubuf.buffer import Buffer
 from gpubuf.fields import MEANINGFUL, OUTCOMES, Image, check_scalar
 from gpubuf.samplers.base import Plan, Sampler
 from gpubuf.samplers.batches import Output
 from gpubuf_kernels.arrays import Array
-from gpubuf_kernels.twin.returns import fold
+from gpubuf_kernels.twin.returns import Sums, fold
 from gpubuf_kernels.types import Rule
 
 
@@ -19,7 +20,7 @@ class Horizon(NamedTuple):
     """The `n_step` steps from each start on, held at the episode's last stored step: [n, B]."""
 
     ids: Array
-    usable: Array  # whether the step's reward may be summed
+    usable: Array  # whether the step's reward may be summed; None for one step, which always may
     reward: Array  # [n, B, W]
     terminated: Array
     discount: Array  # None unless the buffer stores it
@@ -68,6 +69,7 @@ class Transitions(Sampler):
         self._outcomes = [name for name in OUTCOMES if name in fields]
         for name in self._outcomes[1:]:
             check_scalar(name, fields[name])
+        self._flags_are_floats = fields["terminated"].dtype.is_floating_point
 
         for key in self.keys:
             if key not in OUTCOMES:
@@ -78,8 +80,8 @@ class Transitions(Sampler):
                 self._observe(f"{role}_{key}", key, role)
         dtype = torch.float64 if fields["reward"].dtype is torch.float64 else torch.float32
         reward = Output(dtype, fields["reward"].shape)
-        # Flags stored as [1] give [B, 1], so that targets broadcast as the trainer expects.
-        discount = Output(dtype, fields["terminated"].shape)
+        # With the reward's rank, `reward + discount * value` cannot broadcast to [B, B].
+        discount = Output(dtype, (1,) * len(reward.after))
         self._compute("reward", reward)
         self._compute("discount", discount)
         self._compute("terminated", discount._replace(dtype=torch.bool))
@@ -109,10 +111,14 @@ class Transitions(Sampler):
         steps = starts + self._offsets
         ids = steps if len(steps) == 1 else xp.minimum(steps, last)
         reward, terminated, *discount = self.buffer.storage.read(self._outcomes, ids)
+        if self._flags_are_floats:
+            require(
+                xp.isfinite(xp.cast(terminated, torch.float32)),
+                "'terminated' holds NaN or infinity",
+            )
         terminated = xp.truth(terminated).reshape(ids.shape)
-        if len(steps) == 1:
-            usable = steps <= last  # all true, for a valid start
-        else:
+        usable = None
+        if len(steps) > 1:
             # An episode's last step has no successor, which only a termination can do without.
             closed = self._ledger.is_closed(last + self._ledger.envs)
             usable = (steps < last) | (terminated & closed & (steps == last))
@@ -122,7 +128,13 @@ class Transitions(Sampler):
     def _summed(self, starts: Array, last: Array, horizon: Horizon) -> Plan:
         xp, envs = self._xp, self._ledger.envs
         _, usable, reward, terminated, discount = horizon
-        sums = fold(reward, terminated, discount, usable, self.gamma)
+        if usable is None:
+            factor = xp.full(self.gamma, self.outputs["discount"].dtype)
+            if discount is not None:
+                factor = self.gamma * xp.cast(discount[0], torch.float64)
+            sums = Sums(reward[0], factor, 1, terminated[0])
+        else:
+            sums = fold(reward, terminated, discount, usable, self.gamma)
         starts = xp.contiguous(starts)
         ids = {"now": starts, "next": xp.minimum(starts + sums.count * envs, last)}
         values = {

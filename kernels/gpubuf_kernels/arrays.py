@@ -7,6 +7,7 @@ Dtypes are always named by torch.
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,7 +47,18 @@ def to_numpy(array: Array) -> np.ndarray:
         return array
     if array.dtype is torch.bfloat16:
         return array.view(torch.int16).numpy(force=True).view(BFLOAT16)
+    if array.is_cpu and not array.requires_grad:
+        return array.numpy()
     return array.numpy(force=True)
+
+
+def _accumulate(ufunc: np.ufunc, rows: np.ndarray) -> np.ndarray:
+    """In place. NumPy's own goes column by column, which is slow for wide rows."""
+    if rows[0].size < 128:
+        return ufunc.accumulate(rows, 0, out=rows)
+    for before, row in pairwise(rows):
+        ufunc(before, row, out=row)
+    return rows
 
 
 class NumpyArrays:
@@ -84,7 +96,10 @@ class NumpyArrays:
 
     def take(self, array: Array, rows: Array, out: Array = None) -> Array:
         """`array[rows]`, for rows known to be in range."""
-        return array.take(rows, 0, out, "clip")
+        if array.flags.c_contiguous:
+            return array.take(rows, 0, out, "clip")
+        assert out is None
+        return array[rows]  # `take` would first copy all of a strided array
 
     def bits(self, array: Array) -> Array:
         """A view that can be indexed, whatever the dtype."""
@@ -128,6 +143,13 @@ class NumpyArrays:
     def smallest(self, vector: Array, count: int) -> Array:
         """The `count` smallest values, ascending."""
         return np.sort(np.partition(vector, count - 1)[:count])
+
+    def cumsum(self, array: Array) -> Array:
+        """Running sums down the first axis, of flags or integers."""
+        return _accumulate(np.add, array.astype(np.int64))
+
+    def cumprod(self, array: Array) -> Array:
+        return _accumulate(np.multiply, array.copy())
 
     def logcumsumexp(self, array: Array) -> Array:
         return np.logaddexp.accumulate(array, 0)
@@ -208,6 +230,12 @@ class TorchArrays:
 
     def smallest(self, vector: Array, count: int) -> Array:
         return vector.topk(count, largest=False).values
+
+    def cumsum(self, array: Array) -> Array:
+        return array.cumsum(0)
+
+    def cumprod(self, array: Array) -> Array:
+        return array.cumprod(0)
 
     def logcumsumexp(self, array: Array) -> Array:
         return array.logcumsumexp(0)

@@ -5,6 +5,8 @@ The tuples of plain numbers are compile-time constants to Triton.
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpubuf_kernels.arrays import Array
 
 FANOUT = 32
@@ -29,8 +31,17 @@ class Form(NamedTuple):
     shift: float = 0.0
 
 
+class Member(NamedTuple):
+    """On the CPU, a field that shares a ring of records with others."""
+
+    records: np.ndarray  # [capacity] of raw bytes
+    layout: np.dtype  # a record's fields, each as raw bytes
+    key: str  # this one's name there
+    rows: np.ndarray  # [capacity]: a strided view of it
+
+
 Read = tuple[Any, Array, Array, Form]
-"""Source (rows or an archive), ids `[outer, B, inner, stack]`, a contiguous output, and form."""
+"""Source (rows, a member or an archive), ids `[outer, B, inner, stack]`, a contiguous output, and form."""
 
 Write = tuple[Array, Array]
 """Ring `[capacity, ...]` and values `[L, n, ...]`."""

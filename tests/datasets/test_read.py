@@ -240,10 +240,10 @@ def test_float_frames_fit_a_float_field(tmp_path):
 
 
 def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):
-    monkeypatch.setattr("gpubuf.datasets.work.QUIET_SECONDS", 1000)
+    monkeypatch.setattr("gpubuf.work.QUIET_SECONDS", 1000)
     read(exorl[0])
     assert not capsys.readouterr().err
-    monkeypatch.setattr("gpubuf.datasets.work.QUIET_SECONDS", 0)
+    monkeypatch.setattr("gpubuf.work.QUIET_SECONDS", 0)
     read(exorl[0])
     assert "reading" in capsys.readouterr().err
 

@@ -51,15 +51,12 @@ def uniform(
     # The runs that every env can match are dealt round by round, with no search.
     common = max(least - trim, 0)
     if least == most:
-        picks = bits % common
-        env = picks % envs
-        starts = begin[env] + (picks - env)
+        starts = _dealt(begin, bits % common)
     else:
         extra = xp.maximum(sizes - (trim + common), 0) // envs
         through = extra.cumsum(0) + common
         picks = bits % through[-1]
-        env = picks % envs
-        starts = begin[env] + (picks - env)
+        starts = _dealt(begin, picks)
         rows = xp.nonzero(picks >= common)
         picks = picks[rows]
         env = xp.search(through, picks)
@@ -67,7 +64,17 @@ def uniform(
     if length == 1:
         return starts[None] if time_major else starts[:, None]
     offsets = xp.arange(0, trim + envs, envs)
-    return offsets[:, None] + starts if time_major else starts[:, None] + offsets
+    runs = offsets[:, None] + starts  # with the long axis last, as NumPy is quickest
+    return runs if time_major else xp.contiguous(runs.T)
+
+
+def _dealt(begin: Array, picks: Array) -> Array:
+    """Pick p is env `p % E`'s entry number `p // E`."""
+    first, last = arrays_of(begin).extremes(begin)
+    if last - first == len(begin) - 1 and first % len(begin) == 0:  # all begin in the same round
+        return picks + first
+    env = picks % len(begin)
+    return begin[env] + (picks - env)
 
 
 def bisect(ring: Array, low: Array, high: Array, targets: Array, envs: int) -> Array:

@@ -37,7 +37,7 @@ def advance(
         if last is not None:
             opens[1:] |= last[:-1, kept]
         closed[chosen] = False if last is None else last[-1][kept]
-        numbers = episode[chosen] + (opens if length == 1 else opens.cumsum(0)) * envs
+        numbers = episode[chosen] + (opens if length == 1 else xp.cumsum(opens)) * envs
         episode[chosen] = numbers[-1]
         rows = numbers % capacity
         episode_of[ids % capacity] = xp.cast(rows, xp.dtype_of(episode_of))
@@ -46,11 +46,16 @@ def advance(
         if length > 1:
             ends[rows[:-1][opens[1:]]] = ids[1:][opens[1:]]
         ends[rows[-1]] = ids[-1] + envs
-    head[chosen] += length * envs
-    oldest[:] = xp.maximum(oldest, head - capacity)
+    if mask is None and env is None:
+        head += length * envs
+    else:
+        head[chosen] += length * envs
+    xp.maximum(oldest, head - capacity, out=oldest)
 
 
-def spans(low: Array, high: Array, block: int = BLOCK_ELEMENTS) -> Iterator[tuple[Array, Array, Array]]:
+def spans(
+    low: Array, high: Array, block: int = BLOCK_ELEMENTS
+) -> Iterator[tuple[Array, Array, Array]]:
     """Walk each env's `[low, high)` in blocks: n envs, ids [L, n], and which ids are inside."""
     xp = arrays_of(low)
     envs = len(low)
@@ -107,7 +112,7 @@ def enqueue(cursors: Cursors, queue: Queue, terminated: Array, origin: int, rule
             valid = valid & ((ids - anchor) // envs % rule.period < rule.stride)
 
         before = queue.end[active]
-        after = before + (valid if len(ids) == 1 else valid.cumsum(0)) * envs
+        after = before + (valid if len(ids) == 1 else xp.cumsum(valid)) * envs
         queue.end[active] = after[-1]
         tickets = after - valid * envs
         queue.tickets[rows[inside]] = tickets[inside]

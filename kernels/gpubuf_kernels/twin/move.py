@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpubuf_kernels.archive import Archive
-from gpubuf_kernels.arrays import Array, arrays_of, to_tensor
+from gpubuf_kernels.arrays import NUMPY, Array, arrays_of, to_tensor
 from gpubuf_kernels.twin.codec import decode
-from gpubuf_kernels.types import Form, Placement, Read, Write
+from gpubuf_kernels.types import Form, Member, Placement, Read, Write
 
 # Frames are fetched, converted and scaled this many elements at a time, so that each pass after
 # the first finds them in the cache.
@@ -17,26 +18,39 @@ CHUNK_ELEMENTS = 1 << 20
 
 def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
     """Fill each output with its source's rows at the ids, converted as its form says."""
-    known_ids = rows = None
-    known_capacity = 0
+    fetched: dict[int, Array] = {}  # whole records, by the ids that fields share
     for source, ids, out, form in reads:
         if form.channels:
             _gather_frames(source, ids, out, form, place)
             continue
-        xp = arrays_of(ids)
-        if ids is not known_ids or len(source) != known_capacity:
-            known_ids, known_capacity, rows = ids, len(source), ids % len(source)
-        values = xp.take(source, rows, out if place is None else None)
-        if form.padded:
-            xp.bits(values)[ids < 0] = 0
+        values = out
         if place is not None:
-            target = xp.bits(out).reshape(form.outer, place.total, -1)
-            batch = _count(ids) // (form.outer * form.inner)
-            target[:, place.select(batch)] = xp.bits(values).reshape(form.outer, batch, -1)
+            xp = arrays_of(ids)
+            values = xp.empty((*ids.shape, form.width), xp.dtype_of(out))
+        if type(source) is not Member:
+            arrays_of(ids).take(
+                source, _rows(ids, len(source)), values.reshape(*ids.shape, *source.shape[1:])
+            )
+        elif len(reads) == 1:
+            np.frombuffer(values, source.rows.dtype)[...] = source.rows[
+                _rows(ids, len(source.rows)).ravel()
+            ]
+        else:
+            if (records := fetched.get(id(ids))) is None:
+                rows = _rows(ids, len(source.records)).ravel()
+                records = fetched[id(ids)] = NUMPY.take(source.records, rows).view(source.layout)
+            np.frombuffer(values, source.rows.dtype)[...] = records[source.key]
+        if form.padded:
+            arrays_of(ids).bits(values)[ids < 0] = 0
+        if place is not None:
+            values = xp.bits(values).reshape(form.outer, -1, form.inner * form.width)
+            xp.bits(out).reshape(form.outer, place.total, -1)[:, place.select(values.shape[1])] = (
+                values
+            )
 
 
-def _count(ids: Array) -> int:
-    return len(ids.reshape(-1))
+def _rows(ids: Array, capacity: int) -> Array:
+    return ids - ids // capacity * capacity  # NumPy vectorises this division, but not `%`
 
 
 def _gather_frames(
@@ -60,8 +74,7 @@ def _gather_frames(
     planar = xp.empty((chunk * form.stack, *row), torch.uint8)
     # Half floats are computed in float32 and rounded once.
     exact = torch.promote_types(frames.dtype, torch.float32) if form.divisor else frames.dtype
-    direct = targets is None and exact == frames.dtype
-    scratch = frames if direct else frames.new_empty((chunk, *shape), dtype=exact)
+    scratch = frames.new_empty((chunk, *shape), dtype=exact)
     # Given a plain number, CUDA would multiply by its reciprocal and round differently.
     divisor = frames.new_full((), form.divisor, dtype=exact)
     for start in range(0, len(ids), chunk):
@@ -70,14 +83,17 @@ def _gather_frames(
         fetched = planar[: len(part) * form.stack]
         _fetch(source, part.reshape(-1), fetched, form)
         raw = to_tensor(fetched).view(-1, planes, pixels)
-        work = scratch[span] if direct else scratch[: len(part)]
-        work.copy_(raw.mT if form.interleave else raw)
-        if form.divisor:
-            work.div_(divisor)
+        work = scratch[: len(part)]
+        # The output is written once, by the last step that the form needs.
+        direct = targets is None and exact == frames.dtype
+        result = frames[span] if direct else work
+        (work if form.divisor else result).copy_(raw.mT if form.interleave else raw)
         if form.shift:
-            work.add_(form.shift)
+            torch.add(work.div_(divisor), form.shift, out=result)
+        elif form.divisor:
+            torch.div(work, divisor, out=result)
         if form.padded:
-            work.index_fill_(0, to_tensor(xp.nonzero(part[:, 0] < 0)), 0)
+            result.index_fill_(0, to_tensor(xp.nonzero(part[:, 0] < 0)), 0)
         if targets is not None:
             frames.index_copy_(0, targets[span], work.to(frames.dtype))
         elif not direct:

@@ -22,11 +22,11 @@ def fold(reward: Array, terminated: Array, discount: Array, usable: Array, gamma
     The other arrays are [n, B]; `discount` may be None. This never waits for a device.
     """
     xp = arrays_of(usable)
-    summed = usable & (terminated.cumsum(0) == terminated)
-    steps = xp.cast(summed, torch.float64) * gamma
+    summed = usable & (xp.cumsum(terminated) == terminated)
+    steps = xp.full(gamma, torch.float64)
     if discount is not None:
         steps = steps * xp.cast(discount, torch.float64)
-    factors = xp.where(summed, steps, 1.0).cumprod(0)
+    factors = xp.cumprod(xp.where(summed, steps, 1.0))
     # Steps past the end may hold anything, NaN too, so they are replaced rather than multiplied.
     terms = xp.where(summed[..., None], xp.cast(reward, torch.float64), 0.0)
     terms[1:] *= factors[:-1, :, None]
