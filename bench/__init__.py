@@ -1,0 +1,1 @@
+"""Benchmarks of gpubuf beside its peers: `python -m bench --help`."""
