@@ -131,7 +131,7 @@ class Buffer:
         values = step.copy()
         for name, shape, dtype, label in self._expected:
             value = values[name]
-            if type(value) is torch.Tensor:
+            if type(value) is torch.Tensor and value.is_cpu:
                 value = values[name] = inputs.as_array(label, value)
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
                 values[name] = inputs.check(

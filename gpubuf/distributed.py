@@ -21,6 +21,8 @@ from gpubuf.samplers import Mix
 from gpubuf.samplers.base import Sampler
 from gpubuf.selectors import Prioritized
 
+__all__ = ["load", "read", "ready", "save", "shard", "weights"]
+
 T = TypeVar("T")
 Group = Any
 

@@ -28,7 +28,8 @@ def as_array(label: str, value: Any) -> Array:
     """A NumPy array, or a detached tensor if the value lies on a device."""
     try:
         if isinstance(value, torch.Tensor):
-            return to_numpy(value) if value.is_cpu else value.detach()
+            value = value.detach() if value.requires_grad else value
+            return to_numpy(value) if value.is_cpu else value
         if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
             return as_array(label, torch.stack(value))
         return np.asarray(value)

@@ -34,8 +34,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     """--gpu selects the tests that touch a device; without it, those that need one are skipped."""
     if config.getoption("--gpu"):
-        on_device = {"backend", "device_backend", "kernel_device"}
-        items[:] = [i for i in items if i.get_closest_marker("gpu") or on_device & {*i.fixturenames}]
+        on_device = {"backend", "device_backend", "kernel_device", "page"}
+        items[:] = [
+            i for i in items if i.get_closest_marker("gpu") or on_device & {*i.fixturenames}
+        ]
         return
     for item in items:
         if item.get_closest_marker("gpu"):
@@ -65,9 +67,11 @@ def use_backend(name, monkeypatch):
         monkeypatch.setattr(
             gpubuf.backend,
             "backend_for",
-            lambda device: gpubuf.backend.Backend(cpu)
-            if name == "numpy"
-            else gpubuf.backend.DeviceBackend(cpu, kernels),
+            lambda device: (
+                gpubuf.backend.Backend(cpu)
+                if name == "numpy"
+                else gpubuf.backend.DeviceBackend(cpu, kernels)
+            ),
         )
     return name
 

@@ -90,3 +90,12 @@ class Workload:
         self.buffer.update(batches["plain"]["id"], {"latent": batches["online"]["latent"]})
         self.samplers["plain"].sample(rows, out=batches["plain"])
         return batches
+
+
+if __name__ == "__main__":  # for compute-sanitizer: through a wrap of the rings, in both stores
+    for store in ("device", "host"):
+        workload = Workload(store=store)
+        for _ in range(8):
+            workload.refill_step()
+            workload.round(5)
+        print(workload.buffer)
