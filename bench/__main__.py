@@ -45,18 +45,24 @@ def describe(harness: Harness) -> report.Row:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="by default, a GPU if there is one"
+    )
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     args = parser.parse_args()
     if unknown := [suite for suite in args.suites if suite not in SUITES]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
-    if args.device == "cuda" and default != "cuda":
+    if args.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the STORM front takes any GPU that it sees
+    elif torch.cuda.is_available():
+        args.device = "cuda"
+    elif args.device is None:
+        args.device = "cpu"
+    else:
         parser.error("--device cuda needs a GPU, and torch finds none")
-    os.environ["TQDM_DISABLE"] = "1"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of the GPU
-    os.environ["JAX_PLATFORMS"] = args.device
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu" if args.device == "cuda" else "cpu"
 
     harness, faults = Harness(torch.device(args.device), args.quick), []
     for suite in args.suites or SUITES:

@@ -130,7 +130,7 @@ class Harness:
         Args:
             settle: waits for work that a call left running outside torch.
             prepare: untimed steps before calls. With it, calls are long jobs that run once a turn,
-                in a third of the rounds.
+                in a third of the rounds, after one round that warms up.
         """
         results: dict[str, Result] = {}
         clocks = {n: partial(self._clock, calls[n], settle=(settle or {}).get(n)) for n in calls}
@@ -141,7 +141,7 @@ class Harness:
                 while (each := clocks[name](counts[name])) * counts[name] < self.turn / 4:
                     counts[name] *= 4
                 counts[name] = math.ceil(self.turn / each)
-        for _ in range(self.rounds // 3 if prepare else self.rounds):
+        for _ in range(1 + self.rounds // 3 if prepare else self.rounds):
             for name in [name for name in calls if name not in results]:
                 with noting(results, name):
                     if prepare and name in prepare:
@@ -149,6 +149,7 @@ class Harness:
                     elif counts[name] > 1:
                         clocks[name](1)  # the last contender's turn has cooled the caches
                     turns[name].append(clocks[name](counts[name]) * 1e6)
+        turns = {name: us[1:] if prepare else us for name, us in turns.items()}
         return {
             name: results.get(name) or Timing(statistics.median(us), min(us), max(us))
             for name, us in turns.items()

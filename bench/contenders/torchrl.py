@@ -8,15 +8,18 @@
   nothing. `cache_values` helps when no add comes between draws. Neither `compile` nor `fragmented`
   was faster with an add between draws. For windows that may cross episodes, no flag is ever set.
 - `MultiStepTransform` sums rewards as steps are added, and stacks are stored whole.
+- Priority trees lie on the GPU if the installed TorchRL has CUDA trees, and else on the host.
 - Steps are TensorDicts before the clock starts.
 """
 
 import logging
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict
 from torchrl import data
+from torchrl.data.replay_buffers.samplers import prioritized
 from torchrl.envs.transforms import MultiStepTransform
 
 from bench.contenders.base import Contender
@@ -24,6 +27,21 @@ from bench.contenders.plain import Gather
 from bench.work import ALPHA, BETA, GAMMA, Steps, nbytes
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
+
+
+def _provide_trees() -> None:
+    """Compile TorchRL's priority trees from the sources in its wheel, if its own do not load.
+
+    A wheel's extension works with one version of torch. The build takes a minute, and is cached.
+    """
+    if prioritized.SumSegmentTreeFp32 is None:
+        from torch.utils.cpp_extension import load
+
+        sources = sorted(map(str, Path(data.__file__).parents[1].glob("csrc/*.cpp")))
+        extension = load("_torchrl", sources, extra_cflags=["-O3"])
+        for name in dir(extension):
+            if "SegmentTree" in name:
+                setattr(prioritized, name, getattr(extension, name))
 
 
 class TorchRL(Contender):
@@ -38,6 +56,8 @@ class TorchRL(Contender):
         work, options = self.work, {}
         self.flat = work.envs == 1 or not work.windows
         size = work.ring * work.envs
+        if work.prioritized:
+            _provide_trees()
         if work.windows and work.prioritized:
             options["sampler"] = data.PrioritizedSliceSampler(
                 size, ALPHA, BETA, slice_len=work.length, **self.slicing
@@ -46,8 +66,10 @@ class TorchRL(Contender):
             options["sampler"] = data.SliceSampler(slice_len=work.length, **self.slicing)
         elif work.prioritized:
             options["sampler"] = data.PrioritizedSampler(size, ALPHA, BETA)
+        if work.prioritized and prioritized.CudaSumSegmentTreeFp32 is None:
+            options["sampler"]._device = torch.device("cpu")  # slice samplers take no device=
         if work.n_step > 1:
-            options["transform"] = MultiStepTransform(work.n_step, GAMMA, done_keys=["done"])
+            options["transform"] = MultiStepTransform(work.n_step, GAMMA, done_keys=[])
         storage = data.LazyTensorStorage(size, device=self.device, ndim=1 if self.flat else 2)
         self.buffer = data.ReplayBuffer(
             storage=storage, batch_size=work.batch * work.length, dim_extend=0, **options
@@ -99,8 +121,7 @@ class TorchRL(Contender):
         if self.work.windows:
             return batch
         later = {f"next_{key}": value for key, value in batch["next"].items()}
-        ended = ~batch["nonterminal"] if self.work.n_step > 1 else later["next_done"]
-        return batch | later | {"reward": later["next_reward"], "terminated": ended}
+        return batch | later | {"reward": later["next_reward"], "terminated": later["next_done"]}
 
 
 class Compressed(Gather):

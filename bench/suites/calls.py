@@ -39,8 +39,9 @@ OPTIONS = [
 
 
 def run(harness: Harness, report: Report) -> None:
-    rows = [row for work in SHAPES for row in _shape_rows(harness, report, work)]
-    rows += [row for work in OPTIONS for row in _option_rows(harness, report, work)]
+    every = 2 if harness.quick else 1  # on a GPU, each shape compiles kernels of its own
+    rows = [row for work in SHAPES[::every] for row in _shape_rows(harness, report, work)]
+    rows += [row for work in OPTIONS[::every] for row in _option_rows(harness, report, work)]
     for row in sorted(rows, key=lambda row: -row["Over the floor"]):
         report.add("Calls, by their gap to the floor", row)
     rivalled = [row for row in rows if not math.isnan(row.get("Over the peer", math.nan))]
@@ -58,7 +59,7 @@ def _row(work: Work, call: str, result: Result, floor: float) -> Row:
 
 def _shape_rows(harness: Harness, report: Report, work: Work) -> Iterator[Row]:
     peers = ["TorchRL", *(["SheepRL", "torch gather"] if work.windows else ["Stable-Baselines3"])]
-    if not harness.quick and work.pixels is torch.float32:
+    if not harness.quick:
         peers.append("Flashbax")  # it compiles anew for every shape
     race = harness.race(report, work, ["gpubuf", *peers], (ADD, SAMPLE))
     for call, times in race.times.items():
@@ -75,7 +76,7 @@ def _option_rows(harness: Harness, report: Report, work: Work) -> Iterator[Row]:
     print(f"  {work.name}", flush=True)
     ours: Any = harness.enter("gpubuf", replace(work, length=1))[0]
     for group in (_draws, _others):
-        # Samplers would all be kept up by each other's adds, so each call is timed on its own.
+        # Some of these calls change the buffer under the others, so each is timed on its own.
         for name, call, moved in group(ours, work):
             times = harness.time({name: call})
             note_faults(report, work.name, times)

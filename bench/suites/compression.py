@@ -25,6 +25,7 @@ SOURCES = {
     "Crafter": {"Crafter": frames.crafter},
 }
 CLASSIC = "cartpole-swingup", "cheetah-run", "walker-walk"
+LIVE = 16_384  # enough frames that a ring's fixed costs do not set its ratio
 TIMED = "Pong", "walker-walk"
 OURS, PEER = "gpubuf, compressed", "TorchRL, compressed"
 
@@ -67,12 +68,11 @@ def _sources(report: Report) -> Iterator[tuple[str, str, torch.Tensor]]:
 def _ratio(harness: Harness, report: Report, group: str, name: str, source: torch.Tensor) -> float:
     """Live frames times frame bytes over `max_bytes`, once the bytes have run out.
 
-    A first pass finds the budget that holds about `live` frames. The capacity is a quarter more, as
+    A first pass finds the budget that holds about LIVE frames. The capacity is a quarter more, as
     a user who wants the bytes to be the limit would set it. The source plays in a loop.
     """
     print(f"  {name}", flush=True)
-    live, source = 2048 if harness.quick else 8192, source.to(harness.device)
-    frame, capacity = source[0].nbytes, live * 5 // 4
+    source, frame, capacity = source.to(harness.device), source[0].nbytes, LIVE * 5 // 4
 
     def filled(budget: int, passes: int) -> gpubuf.Buffer:
         image = gpubuf.Image(tuple(source.shape[1:]), max_bytes=budget)
@@ -81,7 +81,7 @@ def _ratio(harness: Harness, report: Report, group: str, name: str, source: torc
             buffer.extend({"obs": source}, env=0)
         return buffer
 
-    budget = int(live * frame / filled(2 * capacity * frame, 1).compression_ratio("obs"))
+    budget = int(LIVE * frame / filled(2 * capacity * frame, 1).compression_ratio("obs"))
     buffer = filled(budget, capacity // len(source) + 1)
     count = len(buffer)
     require(count < capacity, f"{name}: the capacity ran out before the bytes did")

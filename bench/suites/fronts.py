@@ -23,7 +23,7 @@ Pair = tuple[str, Call, Call]  # a name, the call through the front, and the dir
 
 def run(harness: Harness, report: Report) -> None:
     sources = {
-        "STORM front": partial(_storm, harness.device),
+        "STORM front": _storm,
         "Recorder, 1 env of states": partial(_recorder, harness.device, 1, (24,)),
         "Recorder, 16 envs of frames": partial(_recorder, harness.device, 16, (64, 64, 3)),
         "Recorder, 4,096 envs of states": partial(_recorder, harness.device, 4096, (24,)),
@@ -48,11 +48,9 @@ def _compare(harness: Harness, report: Report, name: str, front: Call, direct: C
     report.judge(f"{name}: time over direct", ours / least, "≤ 1.15, or 10 µs more", met, note)
 
 
-def _storm(device: torch.device) -> Iterator[Pair]:
+def _storm() -> Iterator[Pair]:
     work = replace(DREAMER, capacity=8000)
     front = ReplayBuffer((64, 64, 3), 1, work.capacity, 0, store_on_gpu=True)
-    if front.buffer.device.type != device.type:
-        raise RuntimeError("the STORM front takes the GPU; hide it with CUDA_VISIBLE_DEVICES=")
     steps = {key: value.numpy() for key, value in work.steps(0, work.capacity).items()}
     steps |= {"action": steps["action"][..., 0].copy(), "terminated": steps["reward"] > 3}
     steps["terminated"] = steps["terminated"].astype(np.float32)
