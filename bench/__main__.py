@@ -26,7 +26,8 @@ def describe(harness: Harness) -> report.Row:
     processor = platform.machine()
     with suppress(OSError, IndexError):
         processor = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].splitlines()[0]
-    hardware = f"{processor}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    hardware = f"{processor}, {threads} thread{'s' * (threads > 1)}"
     versions = [f"Python {platform.python_version()}", f"gpubuf {gpubuf.__version__}"]
     for package in PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):

@@ -137,7 +137,7 @@ class Harness:
         counts, turns = dict.fromkeys(calls, 1), {name: [] for name in calls}
         for name in () if prepare else calls:
             with noting(results, name):
-                clocks[name](1)
+                clocks[name](2)  # JAX may compile again for the state that a call returns
                 while (each := clocks[name](counts[name])) * counts[name] < self.turn / 4:
                     counts[name] *= 4
                 counts[name] = math.ceil(self.turn / each)
@@ -221,7 +221,9 @@ class Harness:
                 race.stored[name] = ready[name].nbytes
                 row["Storage over payload"] = race.stored[name] / work.capacity / work.step_bytes
                 if peaks and not (self.cuda and ready[name].own_allocator):
+                    held = [ready[name].sample() for _ in range(2)]  # so that none is recycled
                     race.peaks[name] = self.peak(ready[name].sample)
+                    del held
                     row["Peak of a draw over its output"] = race.peaks[name] / work.batch_bytes[1]
         settle = {name: contender.settle for name, contender in ready.items()}
         for call in calls:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
+COLOURS = {"gpubuf": "#1f6feb", "floor": "#24292f"}
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _chart(parts: dict[str, Any], path: Path) -> bool:
         axes = figure.add_subplot(math.ceil(len(panels) / 2), 2, index)
         values = {name: t["us"] if isinstance(t, dict) else 0 for name, t in times.items()}
         names = sorted(values, key=lambda name: values[name] or math.inf)
-        colours = ["#1f6feb" if name.startswith("gpubuf") else "#b6bec8" for name in names]
+        colours = [COLOURS.get(name.partition(",")[0], "#b6bec8") for name in names]
         bars = axes.barh(names, [values[name] for name in names], 0.7, color=colours)
         labels = [_duration(values[n]) if values[n] else times[n].split(":")[0] for n in names]
         axes.bar_label(bars, labels, padding=4, fontsize=9)

@@ -5,8 +5,9 @@
   `dim_extend=0`, which spares each add a transpose.
 - `SliceSampler` on a stored end flag, which it scans faster than trajectory ids. With
   `truncated_key=None` it does not gather the batch a second time, and with `init_key=None` it marks
-  nothing. `cache_values` helps when no add comes between draws. Neither `compile` nor `fragmented`
-  was faster with an add between draws. For windows that may cross episodes, no flag is ever set.
+  nothing. `cache_values` helps when no add comes between draws. With an add between them,
+  `compile` gains nothing and `fragmented` is far slower. For windows that may cross episodes, no
+  flag is ever set.
 - `MultiStepTransform` sums rewards as steps are added, and stacks are stored whole.
 - Priority trees lie on the GPU if the installed TorchRL has CUDA trees, and else on the host.
 - Steps are TensorDicts before the clock starts.

@@ -41,7 +41,7 @@ CASES = [
 def run(harness: Harness, report: Report) -> None:
     for work, rivals, factor, others in CASES:
         race = harness.race(report, work, ["gpubuf", *rivals, *others])
-        race.show(report, headline=work is STACKED)
+        race.show(report, headline=work in (STACKED, HINDSIGHT))
         race.demand(report, LOOP, factor, rivals)
         if work is STACKED:
             _judge_memory(report, race, rivals)
