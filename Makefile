@@ -6,7 +6,7 @@ PYTHON := $(VENV)/bin/python
 
 .PHONY: demo test lint test-gpu gpu-check bench soak
 
-demo: $(VENV)/.images
+demo: $(VENV)/.demo
 	$(PYTHON) examples/train_world_model.py
 
 test: $(VENV)/.dev

@@ -10,7 +10,6 @@ before it instead of from zeros, and the latents that training computes are writ
 
 import argparse
 import math
-import os
 from pathlib import Path
 
 import torch
@@ -123,20 +122,6 @@ def windows(buffer: Buffer, select: OnlineFirst | None = None) -> Windows:
     return Windows(buffer, LENGTH, lag=lag, first_only=("latent",), time_major=True, select=select)
 
 
-def save(run: Path, buffer: Buffer, state: dict) -> None:
-    """Write the buffer to the folder that state.pt does not name, then replace state.pt.
-
-    `buffer.save` is atomic, but with one folder a kill between the two writes would pair a new
-    buffer with an old model. With two, the rename commits both at once.
-    """
-    buffer.save(run / f"buffer-{state['saves'] % 2}")
-    with open(run / "state.tmp", "wb") as file:
-        torch.save(state, file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(run / "state.tmp", run / "state.pt")
-
-
 def evaluate(model: RecurrentModel, device: torch.device) -> None:
     """Predict fresh episodes from a stored latent and the actions alone."""
     buffer = Buffer(FIELDS, 4 * EPISODE * ENVS, num_envs=ENVS)
@@ -166,13 +151,11 @@ def main() -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # these layers are too small to share out
 
-    state, done, saves = None, 0, 0
-    if (args.run / "state.pt").exists():
-        state = torch.load(args.run / "state.pt", map_location="cpu")
-        done, saves = state["update"], state["saves"]
-        buffer = Buffer.load(args.run / f"buffer-{saves % 2}")
+    if (args.run / "manifest.json").exists():
+        buffer = Buffer.load(args.run)
     else:
         buffer = Buffer(FIELDS, CAPACITY, num_envs=ENVS)
+    state, done = buffer.extra, 0
     model, envs = RecurrentModel().to(buffer.device), Pendulums().to(buffer.device)
     optimizer = torch.optim.Adam(model.parameters(), 2e-3, fused=True)
     sampler = windows(buffer, OnlineFirst())
@@ -181,6 +164,7 @@ def main() -> None:
         for name, part in parts.items():
             part.load_state_dict(state[name])
         torch.set_rng_state(state["random"])
+        done = state["update"]
         print(f"resumed at update {done}, with {len(buffer)} steps", flush=True)
     else:
         envs.play(model, buffer, EPISODE)
@@ -195,10 +179,9 @@ def main() -> None:
         optimizer.step()
         buffer.update(batch["id"], {"latent": latents})
         if update % args.save_every == 0 or update == args.updates:
-            saves += 1
             state = {name: part.state_dict() for name, part in parts.items()}
-            state |= {"update": update, "saves": saves, "random": torch.get_rng_state()}
-            save(args.run, buffer, state)
+            state |= {"update": update, "random": torch.get_rng_state()}
+            buffer.save(args.run, extra=state)  # one atomic step for the buffer and the rest
             tqdm.write(f"saved update {update}, loss {loss.item():.2f}")
     evaluate(model, buffer.device)
 

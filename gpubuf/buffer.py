@@ -56,6 +56,7 @@ class Buffer:
             raise ValueError(f"capacity={capacity} is less than one step for each of {envs} envs")
         self.store = check_store(store)
         self.frozen = False
+        self.extra: Any = None  # what was saved with a loaded buffer
         self.backend = backend.backend_for(device)
         rows = self._capacity // envs * envs
         with self.backend.guard():
@@ -321,11 +322,14 @@ class Buffer:
 
     # Checkpoints are a layer above this one, so they are imported when called.
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint to a folder, atomically. Saving there again writes what changed."""
+    def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
+        """Write a checkpoint to a folder, atomically. Saving there again writes what changed.
+
+        `extra` is a nest of state dicts that is saved with it, as the loaded buffer's `extra`.
+        """
         from gpubuf import checkpoint
 
-        checkpoint.save(self, path)
+        checkpoint.save(self, path, extra)
 
     @staticmethod
     def load(

@@ -32,9 +32,12 @@ def shard(group: Group = None) -> tuple[int, int]:
     return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
 
 
-def ready(sampler: Sampler | Mix, group: Group = None) -> bool:
-    """Whether the sampler is ready on every rank, so that all of them train or none does."""
-    agreed = torch.tensor([float(sampler.ready())], device=_wire(group))
+def ready(sampler: Sampler | Mix, *counts: int, group: Group = None) -> bool:
+    """Whether the sampler is ready on every rank, so that all of them train or none does.
+
+    `counts` are those of `Mix.ready`.
+    """
+    agreed = torch.tensor([float(sampler.ready(*counts))], device=_wire(group))
     return bool(_least(agreed, group))
 
 
@@ -58,7 +61,9 @@ def weights(
     return torch.where(selector.owns(batch["start_id"]), batch["weight"] * scale, batch["weight"])
 
 
-def save(buffer: Buffer, path: str | os.PathLike[str], group: Group = None) -> None:
+def save(
+    buffer: Buffer, path: str | os.PathLike[str], *, extra: Any = None, group: Group = None
+) -> None:
     """Write one checkpoint for all ranks, to a folder that all of them see.
 
     It replaces the earlier one only once every rank's part is on disk.
@@ -66,7 +71,7 @@ def save(buffer: Buffer, path: str | os.PathLike[str], group: Group = None) -> N
     folder, leads = Folder(path), shard(group)[0] == 0
     with ExitStack() as stack:
         _together(lambda: leads and stack.enter_context(folder.saving()), group)
-        part, history = _together(lambda: write_shard(buffer, folder), group)
+        part, history = _together(lambda: write_shard(buffer, folder, extra), group)
         parts = _gathered(part, group)
         _together(lambda: leads and _commit(folder, parts), group)  # type: ignore[func-returns-value]
         buffer.saves[folder.path] = history

@@ -320,3 +320,21 @@ def test_inspect_reports_a_checkpoint(capsys, tmp_path):
     assert "compression packed:" in report and sheet.exists()
     counting(0, 5).save(tmp_path / "empty")
     assert main(["inspect", str(tmp_path / "empty")]) == 0
+
+
+def test_extra_state_is_saved_with_the_buffer(tmp_path):
+    model = torch.nn.Linear(2, 3).bfloat16()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2).bfloat16()).sum().backward()
+    optimizer.step()
+    plain = {"best": -np.inf, (1, "a"): [None, True, 2**70], "text": "é"}
+    state = {"model": model.state_dict(), "moments": optimizer.state_dict()["state"]}
+    buffer = counting(3, 5)
+    buffer.save(tmp_path, extra={"plain": plain, "state": state, "array": np.eye(2)[::-1]})
+    with pytest.raises(TypeError, match=r"extra\['model'\] is a Linear"):
+        buffer.save(tmp_path, extra={"model": model})
+    extra = Buffer.load(tmp_path).extra
+    assert extra["plain"] == plain and extra["array"].tolist() == [[0, 1], [1, 0]]
+    torch.testing.assert_close(extra["state"], state, rtol=0, atol=0)
+    buffer.save(tmp_path)
+    assert Buffer.load(tmp_path).extra is None

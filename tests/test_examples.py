@@ -78,9 +78,8 @@ def test_world_model_on_atari_with_a_storm_pickle(tmp_path):
 
 
 def checkpoint(folder):
-    state = torch.load(folder / "state.pt")
-    buffer = Buffer.load(folder / f"buffer-{state['saves'] % 2}", device="cpu")
-    return state, [buffer.steps(env) for env in range(buffer.num_envs)]
+    buffer = Buffer.load(folder, device="cpu")
+    return buffer.extra, [buffer.steps(env) for env in range(buffer.num_envs)]
 
 
 def test_dreamer_learns_and_resumes_exactly_after_a_kill(tmp_path):
@@ -97,10 +96,6 @@ def test_dreamer_learns_and_resumes_exactly_after_a_kill(tmp_path):
     assert process.returncode == -signal.SIGKILL
     state, _ = checkpoint(tmp_path / "killed")
     assert 60 <= state["update"] < 300
-    # What the worst kill leaves: a newer buffer, whose model was only half written.
-    newer = Buffer.load(tmp_path / "whole" / "buffer-0", device="cpu")
-    newer.save(tmp_path / "killed" / f"buffer-{(state['saves'] + 1) % 2}")
-    (tmp_path / "killed" / "state.tmp").write_bytes(b"PK")
 
     resumed = run(tmp_path, *script, "--run", "killed")
     assert number(resumed, "resumed at update #,") == state["update"]

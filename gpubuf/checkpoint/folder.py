@@ -32,7 +32,7 @@ def is_checkpoint(path: str | os.PathLike[str]) -> bool:
 
 def entries(shard: Json) -> Iterator[Json]:
     """The manifest's entry for each of a shard's files."""
-    yield shard["cursors"]
+    yield from (shard[key] for key in ("cursors", "extra") if key in shard)
     for chunks in shard["tracks"].values():
         yield from chunks
 

@@ -9,7 +9,7 @@ from gpubuf.checkpoint.folder import Folder, Json
 from gpubuf.checkpoint.state import Track
 from gpubuf_kernels.arrays import to_numpy
 
-SPARE_CHUNKS = 256
+SPARE_CHUNKS = 32
 
 
 class SavedChunk(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpubuf.buffer import BLOCK_BYTES, Buffer
+from gpubuf.checkpoint.extra import decode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors, entries
 from gpubuf.checkpoint.history import History, SavedChunk
 from gpubuf.checkpoint.mapped import MappedRows
@@ -38,10 +39,14 @@ def load(
 
     def attempt(shards: list[Json]) -> Buffer:
         if len(shards) == world_size:
-            return _load_shard(folder, shards[rank], device, store, mmap)
-        if mmap:
+            buffer = _load_shard(folder, shards[rank], device, store, mmap)
+        elif mmap:
             raise ValueError(f"mmap=True needs the {len(shards)} ranks that saved {folder.path}")
-        return _deal(folder, shards, rank, world_size, device, store)
+        else:
+            buffer = _deal(folder, shards, rank, world_size, device, store)
+        if entry := shards[rank if len(shards) == world_size else 0].get("extra"):
+            buffer.extra = decode(entry["value"], folder.read(entry))
+        return buffer
 
     return _while_saves_go_on(folder, attempt)
 

@@ -4,10 +4,12 @@ import os
 import uuid
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from gpubuf.buffer import Buffer
+from gpubuf.checkpoint.extra import encode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors
 from gpubuf.checkpoint.history import History, SavedChunk, difference
 from gpubuf.checkpoint.state import cursors_of, describe, tracks_of
@@ -16,20 +18,22 @@ from gpubuf.work import ahead, progress
 WRITERS = 3  # while one waits for the disk, the others copy and checksum
 
 
-def save(buffer: Buffer, path: str | os.PathLike[str]) -> None:
+def save(buffer: Buffer, path: str | os.PathLike[str], extra: Any = None) -> None:
     folder = Folder(path)
     with folder.saving():
-        shard, history = write_shard(buffer, folder)
+        shard, history = write_shard(buffer, folder, extra)
         folder.commit([shard])
         buffer.saves[folder.path] = history
 
 
-def write_shard(buffer: Buffer, folder: Folder) -> tuple[Json, History]:
+def write_shard(buffer: Buffer, folder: Folder, extra: Any) -> tuple[Json, History]:
     """Write the chunks that the folder lacks. Nothing names them until the shard is committed.
 
     Adding waits meanwhile, so the shard is one moment. Sampling goes on between chunks.
     """
     token, guard = uuid.uuid4().hex, buffer.backend.guard
+    extras: Tensors = {}
+    encoded = encode(extra, extras)
     with buffer.writing:
         with guard():
             cursors = cursors_of(buffer)
@@ -45,7 +49,7 @@ def write_shard(buffer: Buffer, folder: Folder) -> tuple[Json, History]:
                 yield from ((name, ids) for ids in chain(patches, tracks[name].blocks(low)))
 
         def packed() -> Iterator[tuple[int, str, np.ndarray, Tensors]]:
-            for number, (name, ids) in enumerate(blocks(), 1):
+            for number, (name, ids) in enumerate(blocks(), 2):
                 with guard():
                     chunk = tracks[name].pack(ids)
                 yield number, name, ids, chunk
@@ -65,5 +69,7 @@ def write_shard(buffer: Buffer, folder: Folder) -> tuple[Json, History]:
                 bar.update(chunk.rows * tracks[name].row_bytes)
         shard = describe(buffer)
     shard["cursors"] = folder.write(token, 0, cursors)
+    if extra is not None:
+        shard["extra"] = folder.write(token, 1, extras) | {"value": encoded}
     shard["tracks"] = {name: [c.entry for c in chunks] for name, chunks in history.chunks.items()}
     return shard, history

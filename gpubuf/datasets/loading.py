@@ -27,7 +27,10 @@ def choose_steps(dataset: Dataset, max_steps: int | None, take: str) -> tuple[np
     stops = lengths.cumsum()
     total = int(stops[-1])
     if not total:
-        raise ValueError(f"{dataset.where}: its {len(lengths)} episodes leave this shard none")
+        raise ValueError(
+            f"{dataset.where}: its {len(lengths)} episodes leave this shard none; "
+            "let each rank read all of them, without shard="
+        )
     count = total if max_steps is None else min(total, max_steps)
     start = (total - count) * HALVES_SKIPPED[take] // 2
     chosen = dataset.chosen & (stops > start) & (stops - lengths < start + count)

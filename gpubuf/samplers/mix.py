@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpubuf import arguments
+from gpubuf.errors import NotReady
 from gpubuf.samplers.base import Sampler
 from gpubuf.samplers.batches import Batch, Batches, Output
 from gpubuf_kernels.arrays import Array
@@ -58,9 +59,12 @@ class Mix:
         counts = self._check(counts)
         if not (total := sum(counts)):
             raise ValueError("Mix needs at least one row, and every count is 0")
-        for sampler, count in zip(self.samplers, counts, strict=True):
-            if count:  # before any of them uses up random numbers or fresh windows
-                sampler.require_ready()
+        for index, count in enumerate(counts):
+            try:
+                if count:  # before any of them uses up random numbers or fresh windows
+                    self.samplers[index].require_ready()
+            except NotReady as error:
+                raise NotReady(f"sampler {index} of the Mix has {error}") from None
         with self._backend.guard():
             seating = self._seat(counts)
             if out is None:
@@ -109,7 +113,9 @@ class Mix:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if len(state.get("samplers", ())) != len(self.samplers):
-            raise ValueError(f"this is not the state_dict of a Mix of {len(self.samplers)} samplers")
+            raise ValueError(
+                f"this is not the state_dict of a Mix of {len(self.samplers)} samplers"
+            )
         for sampler, part in zip(self.samplers, state["samplers"], strict=True):
             sampler.load_state_dict(part)
 
@@ -125,7 +131,9 @@ def _common_outputs(samplers: tuple[Sampler, ...]) -> dict[str, Output]:
                 )
     for index, sampler in enumerate(samplers):
         if lacking := [name for name in outputs if name not in sampler.outputs | FILLS]:
-            raise ValueError(f"Mix needs the same keys from all, and sampler {index} lacks {lacking}")
+            raise ValueError(
+                f"Mix needs the same keys from all, and sampler {index} lacks {lacking}"
+            )
     if "source" in outputs:
         raise ValueError("the field 'source' is named like an output of Mix; rename it")
     return outputs
