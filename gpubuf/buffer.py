@@ -12,7 +12,15 @@ import torch
 
 from gpubuf import arguments, backend, inputs
 from gpubuf.errors import NotReady
-from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Image, Store, check_fields, check_store
+from gpubuf.fields import (
+    BOUNDARY_FLAGS,
+    MEANINGFUL,
+    AnyField,
+    Image,
+    Store,
+    check_fields,
+    check_store,
+)
 from gpubuf.ledger import last_occurrences
 from gpubuf.memory import size_text
 from gpubuf.storage import Storage
@@ -156,8 +164,8 @@ class Buffer:
         if is_last is None:
             raise ValueError("final= needs an 'is_last' field to say which envs have reset")
         finals = self._check(final, (self.num_envs,), "num_envs")
-        if not finals or finals.keys() & BOUNDARY_FLAGS:
-            raise ValueError(f"final= must hold observations, not {list(finals)}")
+        if not finals or finals.keys() & MEANINGFUL:
+            raise ValueError(f"final= must hold only observations, not {list(finals)}")
         if isinstance(is_last, np.ndarray) and not arrays_of(is_last).truth(is_last).any():
             return {}
         return finals

@@ -87,6 +87,13 @@ class Image:
                 f"an Image has three axes ({self.layout}), not the shape {self.shape}; "
                 "give a greyscale frame a channel axis of size 1"
             )
+        channels, *sides = self.planar_shape
+        if channels >= 32 and min(sides) <= 4 and max(sides) >= 32:
+            other = "CHW" if self.layout == "HWC" else "HWC"
+            raise ValueError(
+                f"as {self.layout}, the shape {self.shape} has {channels} channels; "
+                f"pass layout={other!r}, or use a Field if it is not a picture"
+            )
         if self.max_bytes is not None:
             object.__setattr__(self, "max_bytes", arguments.integer("max_bytes", self.max_bytes, 1))
 

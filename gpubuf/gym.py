@@ -193,6 +193,7 @@ class Recorder(VectorWrapper):
         xp = arrays_of(next(iter(seen.values())))
         chosen = xp.asarray(chosen)
         if not self._seen:
+            self.buffer.end_episode()  # it may hold the open episodes of an earlier run
             self._first, self._idle = chosen, ~chosen
         else:
             self._close(self._seen, chosen & ~self._first & ~self._idle)
@@ -214,9 +215,29 @@ class Recorder(VectorWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         if not self._seen:
-            raise RuntimeError("call reset() on the Recorder before step()")
+            raise RuntimeError("call reset() on the Recorder before step(), and after an env fails")
         step = self._seen | self._arrays(self._actions, actions) | self._constants
-        result = observation, reward, terminated, truncated, info = self.env.step(actions)
+        before = self._seen
+        try:
+            result = self.env.step(actions)
+            self._record(step, *result)
+        except BaseException:
+            # The envs may have moved on without their step, so no episode may continue over it.
+            self.buffer.end_episode()
+            self._first = ~self._idle
+            self._seen = {} if self._seen is before else self._seen
+            raise
+        return result
+
+    def _record(
+        self,
+        step: dict[str, Array],
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+    ) -> None:
         xp = arrays_of(self._idle)
         terminated = xp.truth(xp.asarray(inputs.as_array("terminated", terminated))).reshape(-1)
         truncated = xp.truth(xp.asarray(inputs.as_array("truncated", truncated))).reshape(-1)
@@ -251,12 +272,13 @@ class Recorder(VectorWrapper):
             step["is_last"] = self._shaped("is_last", done & ~terminated)
             self.buffer.add(step, mask=mask)
             self._close(before, terminated)
-        return result
 
-    def _final(self, info: Mapping[str, Any]) -> dict[str, Array]:
+    def _final(self, info: Any) -> dict[str, Array]:
         """The observations from before a reset in the same step, if the env gives them."""
+        if isinstance(info, list):  # one for each env
+            info = {"final_obs": [each.get("final_obs") for each in info]}
         final = info.get("final_obs", info.get("final_observation"))
-        if final is None:
+        if final is None or (isinstance(final, list) and all(each is None for each in final)):
             return {}
         if not (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)):
             return self._arrays(self._observations, final)

@@ -45,6 +45,7 @@ class Ledger:
         _ranges_in_use.add(self.origin >> RANGE_BITS)
         self.version = 0  # counts changes, so that samplers can skip catching up
         self.clears = 0
+        self.grown = False  # whether it has steps that no copy of it knows
         self.slot: int | None = 0  # on the host, the ring position that all heads share, if any
 
         index_dtype = torch.int32 if capacity < 1 << 31 else torch.int64
@@ -74,6 +75,7 @@ class Ledger:
             self.abandon(length)
             raise
         self.version += 1
+        self.grown = True
         if self.slot is not None and mask is None and env is None:
             self.slot = (self.slot + length) % self.ring
         else:

@@ -203,6 +203,10 @@ def test_final_needs_its_flag_and_is_checked_first():
     buffer = Buffer({"step": NUMBER, "is_last": FLAG}, 5)
     with pytest.raises(TypeError, match="'step'"):
         buffer.add({"step": [0], "is_last": [True]}, final={"step": [0.5]})
+    rewarded = episodes(1)
+    step = {key: [1] for key in rewarded.fields}
+    with pytest.raises(ValueError, match="only observations"):
+        rewarded.add(step, final={"step": [2], "reward": [1]})
     assert len(buffer) == 0
 
 
@@ -255,6 +259,7 @@ def test_storage_is_within_a_percent_of_the_payload():
         (lambda: Buffer({"is_first": Field((2,))}, 10), "'is_first'"),
         (lambda: Field((0,)), "shape"),
         (lambda: Field((), torch.complex64), "dtype"),
+        (lambda: Image((3, 64, 64)), "layout='CHW'"),
         (lambda: Image((84, 84)), "three axes"),
         (lambda: counting(1, 5).steps(env=1), "env"),
         (lambda: counting(1, 5).end_episode(), "is_first"),

@@ -1,5 +1,7 @@
 """Recording real vector envs, and a simulator that reuses its tensors."""
 
+import contextlib
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -209,3 +211,31 @@ def test_the_mode_is_never_guessed():
         fields_for(gym.make("CartPole-v1"))
     with pytest.raises(RuntimeError, match="reset"):
         record(gym.make_vec("CartPole-v1", 2))[0].step(np.zeros(2, int))
+
+
+def pairs(buffer):
+    batch = Transitions(buffer, gamma=1).sample(300)
+    return set(
+        zip(batch["policy"][:, 0].tolist(), batch["next_policy"][:, 0].tolist(), strict=True)
+    )
+
+
+def test_no_episode_spans_two_runs_or_a_lost_step():
+    fields = fields_for(Simulator(None, "cpu"))
+    del fields["is_first"]
+    buffer = Buffer(fields, 100, num_envs=2, device="cpu")
+    for _ in range(2):
+        recorder = Recorder(Simulator("final_obs", "cpu"), buffer, "SameStep")
+        recorder.reset()
+        for step in range(5):
+            buffer.frozen = step == 1
+            with pytest.raises(RuntimeError) if buffer.frozen else contextlib.nullcontext():
+                recorder.step(torch.ones(2, 1))
+    assert pairs(buffer) == {(20, 21), (21, 22)}
+
+
+def test_infos_as_a_list():
+    envs = gym.vector.SyncVectorEnv([Nested] * 2, autoreset_mode="SameStep")
+    recorder, buffer = record(gym.wrappers.vector.DictInfoToList(envs))
+    run(recorder, lambda _: envs.action_space.sample(), 2)
+    assert column(buffer, 1, "body/0") == [0, 1, 2]

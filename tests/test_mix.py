@@ -1,5 +1,7 @@
 """Several samplers in one batch."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -83,3 +85,14 @@ def test_differences_are_refused_at_construction():
     for counts in ((1,), (1, -1), (0, 0)):
         with pytest.raises(ValueError, match="count"):
             Mix(plain, plain).sample(*counts)
+
+
+def test_copies_that_give_one_id_to_different_steps_are_refused():
+    original = counting(3, 9)
+    duplicate = copy.deepcopy(original)
+    mix = Mix(Windows(original, 1), Windows(duplicate, 1))
+    original.add({"step": [3], "env": [0]})
+    mix.sample(1, 1)
+    duplicate.add({"step": [-3], "env": [0]})
+    with pytest.raises(ValueError, match="same ids"):
+        mix.sample(1, 1)

@@ -231,3 +231,19 @@ def test_a_users_selector_cannot_cause_a_wrong_batch():
     sampler.selector.beyond = 1
     with pytest.raises(ValueError, match=r"Newest\.draw.*not valid"):
         sampler.sample(2)
+
+
+def test_a_users_outputs_are_checked():
+    class Labelled(Selector):
+        outputs = {"label": torch.float32}  # noqa: RUF012
+
+        def draw(self, count):
+            return self.uniform(count)
+
+        def describe(self, start_ids):
+            return {"label": torch.ones(1, device=self.device)}
+
+    sampler = Windows(counting(3, 5), 1, select=Labelled())
+    assert sampler.sample(1)["label"].tolist() == [1]
+    with pytest.raises(TypeError, match=r"Labelled\.describe"):
+        sampler.sample(2)

@@ -167,3 +167,12 @@ def test_nan_is_not_taken_for_a_termination():
     buffer.extend({"reward": [0, 1], "terminated": [np.nan, 0]}, env=0, episode=True)
     with pytest.raises(ValueError, match="'terminated' holds NaN"):
         Transitions(buffer, gamma=0.5).sample(1)
+
+
+def test_a_callback_that_works_in_place_does_not_mislead_the_other():
+    def distance(achieved, desired):
+        return -achieved.sub_(desired).abs()
+
+    options = {"strategy": "final", "ratio": 1, "terminated_fn": lambda a, d: distance(a, d) == 0}
+    row = first_row(Hindsight(goal_buffer(), distance, gamma=0.9, **options), 2)
+    assert (row["reward"], row["terminated"]) == (0, True)

@@ -198,6 +198,7 @@ def _replay(ledger: Ledger, cursors: Tensors, opens: np.ndarray) -> None:
                 first = xp.asarray(opens[ids % ledger.capacity])
             ledger.advance(length, None, xp.asarray(lengths > done), first, None)
             done += length
+    ledger.grown = False
     ledger.cursors.closed[:] = xp.asarray(cursors["closed"])
     if ledger.episodic:  # the oldest episodes may have begun before the oldest steps
         rows = ledger.cursors.episode_of[xp.asarray(oldest[lengths > 0] % ledger.capacity)]

@@ -69,7 +69,10 @@ class Sampler:
         if not isinstance(select, Selector | None):
             raise TypeError(f"select must be a Selector instance or None, not {select!r}")
         self.buffer = buffer
-        self.keys = arguments.names("keys", buffer.fields if keys is None else keys, buffer.fields)
+        named = arguments.names(
+            "keys", buffer.fields if keys is None else keys, [*buffer.fields, "id"]
+        )
+        self.keys = tuple(key for key in named if key in buffer.fields)
         self.pixels = pixels
         self.stride = arguments.integer("stride", stride, 1)
         self.selector = select
@@ -120,7 +123,9 @@ class Sampler:
                 f"{type(self).__name__} needs episodes with these options, so the buffer must "
                 "have an 'is_first' or an 'is_last' field"
             )
-        self._needs = needs
+        self._needs = needs + f", and up to {rule.back} earlier ones of its episode" * bool(
+            rule.back
+        )
         self._stacked = {fetch.role for fetch in self._fetches if fetch.form.stack > 1}
         with self._backend.guard():
             self._starts = Starts(self.buffer, rule._replace(stride=self.stride), window)
@@ -178,8 +183,7 @@ class Sampler:
     def _described(self, starts: Array) -> Plan:
         plan = self._plan(starts)
         if self.selector is not None:
-            for name, values in self.selector.describe(to_tensor(starts)).items():
-                plan.values[name] = self._xp.asarray(values)
+            plan.values.update(self.selector.outputs_for(starts))
         return plan
 
     def at(self, start_ids: Any, *, out: Batch | None = None) -> Batch:

@@ -120,17 +120,19 @@ class Hindsight(Transitions):
         repeated = xp.concatenate([goals] * len(horizon.ids))
         desired = to_tensor(storage.read([self.achieved], repeated)[0])
 
-        scores = self.reward_fn(achieved, desired, **dict(zip(self.reward_keys, others, strict=True)))
+        terminated = horizon.terminated
+        if self.terminated_fn is not None:
+            ends = self.terminated_fn(achieved.clone(), desired.clone())  # it may work in place
+            ends = xp.truth(self._answer("terminated_fn", ends, (*terminated.shape, 1)))
+            terminated = xp.where(relabelled, ends[..., 0], terminated)
+        scores = self.reward_fn(
+            achieved, desired, **dict(zip(self.reward_keys, others, strict=True))
+        )
         reward = xp.where(
             relabelled[:, None],
             xp.cast(self._answer("reward_fn", scores, horizon.reward.shape), torch.float64),
             xp.cast(horizon.reward, torch.float64),
         )
-        terminated = horizon.terminated
-        if self.terminated_fn is not None:
-            ends = self.terminated_fn(achieved, desired)
-            ends = xp.truth(self._answer("terminated_fn", ends, (*terminated.shape, 1)))
-            terminated = xp.where(relabelled, ends[..., 0], terminated)
         return horizon._replace(reward=reward, terminated=terminated)
 
     def _answer(self, name: str, answer: Any, shape: tuple[int, ...]) -> Array:

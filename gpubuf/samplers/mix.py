@@ -1,7 +1,7 @@
 """Rows of several samplers in one batch."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,16 @@ class Mix:
         self._backend = samplers[0].buffer.backend
         self._batches = Batches(self._backend, self.outputs)
         self._seating: Seating | None = None
+        pairs = combinations({sampler.buffer.ledger for sampler in samplers}, 2)
+        self._copies = [(a, b) for a, b in pairs if a.origin == b.origin]
+        self._check_copies()
+
+    def _check_copies(self) -> None:
+        if any(a.grown and b.grown for a, b in self._copies):
+            raise ValueError(
+                "Mix cannot join copies of one buffer that have both gained steps: they give the "
+                "same ids to different steps. Extend a new Buffer with one copy's steps() instead."
+            )
 
     def ready(self, *counts: int) -> bool:
         """Whether every sampler has something to draw, or every one whose count is not 0."""
@@ -81,6 +91,8 @@ class Mix:
                 for name in missing:
                     constant = self._backend.xp.full(FILLS[name], self.outputs[name].dtype)
                     self._batches.put(arrays, name, constant, count, place)
+        if self._copies:
+            self._check_copies()
         return self._batches.finish(arrays) if out is None else out
 
     def _seat(self, counts: tuple[int, ...]) -> Seating:

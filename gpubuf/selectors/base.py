@@ -11,6 +11,10 @@ from gpubuf_kernels.arrays import Array, to_tensor
 from gpubuf_kernels.types import RANDOM_BITS, Stream
 
 
+def _is_built_in(method: Any) -> bool:
+    return str(method.__module__).startswith("gpubuf.")
+
+
 class Selector:
     """Chooses among the valid starts of one sampler.
 
@@ -86,7 +90,7 @@ class Selector:
         """`draw`, with the result checked unless this package made it."""
         drawn = self.draw(count)
         xp = self._starts.backend.xp
-        if type(self).draw.__module__.startswith(__package__):
+        if _is_built_in(type(self).draw):
             return xp.asarray(drawn)
         name = f"{type(self).__name__}.draw"
         if getattr(drawn, "dtype", None) is not torch.int64 or drawn.shape != (count,):
@@ -94,6 +98,19 @@ class Selector:
         starts = xp.copy(xp.asarray(drawn))
         require(self._starts.contains(starts), f"{name} returned ids that are not valid starts")
         return starts
+
+    def outputs_for(self, starts: Array) -> dict[str, Array]:
+        """`describe`, checked likewise."""
+        described = self.describe(to_tensor(starts))
+        if not _is_built_in(type(self).describe):
+            found = {name: (value.dtype, [*value.shape]) for name, value in described.items()}
+            if found != {name: (dtype, [len(starts)]) for name, dtype in self.outputs.items()}:
+                raise TypeError(
+                    f"{type(self).__name__}.describe must return a tensor [{len(starts)}] for each "
+                    f"of its outputs, {dict(self.outputs)}, not {found}"
+                )
+            described = {name: value.detach().clone() for name, value in described.items()}
+        return {name: self._starts.backend.xp.asarray(v) for name, v in described.items()}
 
     def _bits(self, count: int) -> Array:
         return self._starts.backend.kernels.random_bits(self._stream, count)
@@ -116,7 +133,9 @@ class Selector:
         ledger, xp = self._starts.ledger, self._starts.backend.xp
         heads = xp.asarray(state["heads"]) + ledger.origin
         if len(heads) != ledger.envs:
-            raise ValueError(f"the state is for {len(heads)} envs, and the buffer has {ledger.envs}")
+            raise ValueError(
+                f"the state is for {len(heads)} envs, and the buffer has {ledger.envs}"
+            )
         if (heads > ledger.head).any():
             raise ValueError("the state is newer than the buffer; load the buffer saved with it")
         return xp.asarray(state["positions"]) + ledger.origin
