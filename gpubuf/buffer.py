@@ -334,6 +334,7 @@ class Buffer:
         """Write a checkpoint to a folder, atomically. Saving there again writes what changed.
 
         `extra` is a nest of state dicts that is saved with it, as the loaded buffer's `extra`.
+        By default it is this buffer's.
         """
         from gpubuf import checkpoint
 
@@ -355,7 +356,7 @@ class Buffer:
     def __reduce__(self) -> tuple[Any, ...]:
         from gpubuf import checkpoint
 
-        return checkpoint.from_snapshot, checkpoint.snapshot(self)
+        return checkpoint.from_snapshot, checkpoint.snapshot(self), {"extra": self.extra}
 
     def __repr__(self) -> str:
         envs = f"{self.num_envs} env{'s' * (self.num_envs > 1)}"

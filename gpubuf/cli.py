@@ -20,6 +20,7 @@ from gpubuf.fields import AnyField, Image
 from gpubuf.memory import size_text
 from gpubuf.summary import episodes_of, spread
 from gpubuf.work import progress
+from gpubuf_kernels.archive import budget_for
 from gpubuf_kernels.arrays import NUMPY
 
 FASTEST_GIF = 50  # frames a second; viewers slow down anything faster
@@ -36,6 +37,7 @@ class Subject:
     # Given field names and a bool mask over the episodes, yields those as arrays [steps, ...].
     episodes: Callable[[Sequence[str], np.ndarray], Iterator[Mapping[str, np.ndarray]]]
     notes: dict[str, str] = field(default_factory=dict)  # further lines of the report
+    envs: int = 1
 
 
 def open_dataset(args: argparse.Namespace) -> Subject:
@@ -76,6 +78,7 @@ def open_checkpoint(path: Path) -> Subject:
         np.array([length for _, _, length in spans], int),
         episodes,
         {"capacity": f"{capacity:,} steps in {envs:,} env{'s' * (envs > 1)}"},
+        envs,
     )
 
 
@@ -94,11 +97,9 @@ def compression(subject: Subject) -> Iterator[tuple[str, str]]:
             if len(trial) == frames:
                 break
         ratio = trial.compression_ratio(name)
-        needed = size_text(steps * spec.nbytes / ratio)
-        yield (
-            "compression",
-            f"{name}: {ratio:.1f} times on {len(trial):,} frames, so about {needed}",
-        )
+        budget = budget_for(spec.planar_shape, subject.envs, max(steps, subject.envs), ratio)
+        measured = f"{name}: {ratio:.1f} times on {len(trial):,} frames"
+        yield "compression", f"{measured}; these steps need max_bytes of about {size_text(budget)}"
 
 
 def outcomes(subject: Subject) -> Iterator[tuple[str, str]]:
@@ -126,7 +127,7 @@ def report(subject: Subject) -> Iterator[str]:
         ("format", subject.kind),
         ("steps", f"{steps:,}"),
         *(outcomes(subject) if steps else ()),
-        ("memory", f"{size_text(steps * step_bytes)}, at {step_bytes:,} bytes a step"),
+        ("memory", f"{size_text(steps * step_bytes)}, at {step_bytes:,} bytes a step uncompressed"),
         *(compression(subject) if steps else ()),
         *subject.notes.items(),
     ]
@@ -135,6 +136,8 @@ def report(subject: Subject) -> Iterator[str]:
     rows = [("field", "dtype", "shape", "memory")]
     for name, spec in subject.fields.items():
         shape = f"{spec.shape}" + (f" {spec.layout} image" if isinstance(spec, Image) else "")
+        if isinstance(spec, Image) and spec.max_bytes:
+            shape += f", stored compressed in {size_text(spec.max_bytes)}"
         rows.append(
             (name, str(spec.dtype).removeprefix("torch."), shape, size_text(steps * spec.nbytes))
         )

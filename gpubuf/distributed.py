@@ -7,6 +7,7 @@ of one, so a script runs both with and without `torchrun`.
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from gpubuf import checkpoint, datasets
 from gpubuf.buffer import Buffer
 from gpubuf.checkpoint.folder import Folder, Json, entries
+from gpubuf.checkpoint.history import History
 from gpubuf.checkpoint.saving import write_shard
 from gpubuf.fields import Store
 from gpubuf.samplers import Mix
@@ -41,9 +43,10 @@ def ready(sampler: Sampler | Mix, *counts: int, group: Group = None) -> bool:
     return bool(_least(agreed, group))
 
 
-def read(path: Any, *, group: Group = None, **options: Any) -> Buffer:
+def read(path: Any, *, store: Store = "device", group: Group = None, **options: Any) -> Buffer:
     """`gpubuf.read`, keeping every world-size-th episode from this rank's on."""
-    return _together(lambda: datasets.read(path, shard=shard(group), **options), group)
+    options |= {"shard": shard(group), "store": _own(store, group)}
+    return _together(lambda: datasets.read(path, **options), group)
 
 
 def weights(
@@ -69,9 +72,17 @@ def save(
     It replaces the earlier one only once every rank's part is on disk.
     """
     folder, leads = Folder(path), shard(group)[0] == 0
+
+    def write() -> tuple[Json, History]:
+        if not folder.path.is_dir():
+            raise OSError(
+                f"all ranks must save to one shared folder, and {folder.path} is not there"
+            )
+        return write_shard(buffer, folder, extra)
+
     with ExitStack() as stack:
         _together(lambda: leads and stack.enter_context(folder.saving()), group)
-        part, history = _together(lambda: write_shard(buffer, folder, extra), group)
+        part, history = _together(write, group)
         parts = _gathered(part, group)
         _together(lambda: leads and _commit(folder, parts), group)  # type: ignore[func-returns-value]
         buffer.saves[folder.path] = history
@@ -103,8 +114,19 @@ def load(
     new buffers with new ids.
     """
     rank, size = shard(group)
-    options = {"device": device, "store": store, "mmap": mmap, "rank": rank, "world_size": size}
+    options = {
+        "device": device,
+        "store": _own(store, group),
+        "mmap": mmap,
+        "rank": rank,
+        "world_size": size,
+    }
     return _together(lambda: checkpoint.load(path, **options), group)  # type: ignore[arg-type]
+
+
+def _own(store: Any, group: Group) -> Any:
+    """Ranks that share a disk each need an empty folder."""
+    return Path(store, f"rank-{shard(group)[0]}") if isinstance(store, os.PathLike) else store
 
 
 def _wire(group: Group) -> str:

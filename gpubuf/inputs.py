@@ -106,4 +106,10 @@ def _by_value(label: str, array: np.ndarray, field: AnyField) -> np.ndarray:
     elif torch.bfloat16 in (source, field.dtype):
         # torch does this cast, and needs a plain writable array.
         array = np.array(array, array.dtype if array.dtype.names else np.float64, order="C")
-    return NUMPY.cast(array, field.dtype)
+    try:
+        with np.errstate(over="raise"):
+            return NUMPY.cast(array, field.dtype)
+    except FloatingPointError:
+        raise ValueError(
+            f"{label} takes {field.dtype}, in which its values would overflow"
+        ) from None

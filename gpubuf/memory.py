@@ -2,13 +2,15 @@
 
 import mmap
 import os
+import re
 import shutil
+import sys
 import uuid
 import weakref
 from collections import defaultdict
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from gpubuf_kernels import twin
 from gpubuf_kernels.arrays import NUMPY, NUMPY_DTYPES, Array, to_tensor
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+RING_NAME = re.compile(r"[0-9a-f]{32}\.ring")
 
 
 class Need(NamedTuple):
@@ -58,8 +61,14 @@ def check_room(needs: list[Need], backend: Backend) -> None:
 def _room(store: Store, device: torch.device) -> float:
     if isinstance(store, Path):
         store.mkdir(parents=True, exist_ok=True)
-        if any(store.iterdir()):
-            raise ValueError(f"a store on disk needs an empty folder, and {store} holds files")
+        for path in store.iterdir():
+            if RING_NAME.fullmatch(path.name) and not _in_use(path):
+                path.unlink()  # its process was killed
+            else:
+                cause = "another buffer's steps" if RING_NAME.fullmatch(path.name) else path.name
+                raise ValueError(
+                    f"a store on disk needs an empty folder, and {store} holds {cause}"
+                )
         return shutil.disk_usage(store).free
     if store == "device":
         return torch.cuda.get_device_properties(device).total_memory
@@ -68,6 +77,23 @@ def _room(store: Store, device: torch.device) -> float:
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
     physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     return physical if limit == "max" else min(physical, int(limit))
+
+
+def _in_use(ring: Path) -> bool:
+    with open(ring, "rb") as file:
+        return not _claim(file)
+
+
+def _claim(file: BinaryIO) -> bool:
+    """Lock a file for as long as it is open or mapped, unless another holds the lock."""
+    if sys.platform != "win32":  # there, a mapped file cannot be removed in any case
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
 
 
 def is_staged(store: Store, backend: Backend) -> bool:
@@ -90,6 +116,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, store: Store, backend: 
 
 def _on_disk(shape: tuple[int, ...], dtype: torch.dtype, folder: Path) -> np.ndarray:
     with open(folder / f"{uuid.uuid4().hex}.ring", "x+b") as file:
+        _claim(file)
         if hasattr(os, "posix_fallocate"):  # a disk that filled up later would kill the process
             os.posix_fallocate(file.fileno(), 0, prod(shape) * dtype.itemsize)
         rows = np.memmap(file, NUMPY_DTYPES[dtype], "r+", shape=shape)

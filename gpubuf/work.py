@@ -58,6 +58,17 @@ def progress(label: str, total: int, unit: str = "B") -> Any:
     """A tqdm bar that appears only on long work."""
     from tqdm import tqdm
 
-    return tqdm(
-        desc=label, total=total, unit=unit, unit_scale=unit == "B", delay=QUIET_SECONDS, leave=False
+    class Bar(tqdm):
+        # tqdm's own lock is shared with forked processes, and one that is killed may keep it.
+        _lock = threading.RLock()
+        monitor_interval = 0
+
+    return Bar(
+        desc=label,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        delay=QUIET_SECONDS,
+        leave=False,
+        miniters=1,
     )

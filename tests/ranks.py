@@ -61,7 +61,9 @@ def together(folder, rank):
     dist.all_gather_object(drawn, Windows(counting(99, 99), 1).sample(9)["step"].tolist())
     assert drawn[0] != drawn[1]
 
-    assert distributed.read(folder / "episodes").steps()["obs"].unique().tolist() == [
+    assert distributed.read(folder / "episodes", store=folder / "rings").steps()[
+        "obs"
+    ].unique().tolist() == [
         rank,
         rank + 2,
     ]

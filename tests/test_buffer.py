@@ -28,6 +28,7 @@ def good_step(envs=4):
         ({"reward": [1, [2], 3, 4]}, ValueError, "'reward'"),
         ({"reward": list("abcd")}, TypeError, "'reward'"),
         ({"reward": np.ones(4, complex)}, TypeError, "'reward'"),
+        ({"reward": [1e300] * 4}, ValueError, "'reward'.*overflow"),
         ({"reward": [None] * 4}, TypeError, "'reward'"),
         ({"obs": np.ones((4, 4, 5, 3), np.float32)}, TypeError, "'obs'.*uint8"),
         ({"obs": np.ones((4, 4, 5, 3), np.int64)}, TypeError, "'obs'.*uint8"),

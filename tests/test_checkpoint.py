@@ -336,5 +336,5 @@ def test_extra_state_is_saved_with_the_buffer(tmp_path):
     extra = Buffer.load(tmp_path).extra
     assert extra["plain"] == plain and extra["array"].tolist() == [[0, 1], [1, 0]]
     torch.testing.assert_close(extra["state"], state, rtol=0, atol=0)
-    buffer.save(tmp_path)
-    assert Buffer.load(tmp_path).extra is None
+    copy.deepcopy(Buffer.load(tmp_path)).save(tmp_path)
+    assert Buffer.load(tmp_path).extra["plain"] == plain

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gpubuf import Buffer, Field, Image, NotReady, Pixels, Windows
+from gpubuf_kernels.archive import budget_for
 from scenario import Scenario
 
 
@@ -86,6 +87,19 @@ def test_a_budget_holds_many_times_the_frames_and_reports_it():
     assert np.array_equal(kept["obs"].cpu(), frames[-len(buffer) :])
     assert len(buffer) / 100 <= buffer.compression_ratio("obs") <= 1.2 * len(buffer) / 100
     assert "compressed" in repr(buffer)
+
+
+@pytest.mark.parametrize(("envs", "steps"), [(1, 3000), (4, 500), (2, 3)])
+def test_the_advised_budget_keeps_every_step(envs, steps):
+    frames = np.stack([scenes(steps, (32, 32, 3), seed) for seed in range(envs)], 1)
+
+    def holding(budget):
+        buffer = Buffer({"obs": Image((32, 32, 3), max_bytes=budget)}, envs * steps, num_envs=envs)
+        buffer.extend({"obs": frames})
+        return buffer
+
+    budget = budget_for((3, 32, 32), envs, envs * steps, holding(10**9).compression_ratio("obs"))
+    assert len(holding(budget)) == envs * steps and budget < 1.1 * frames.nbytes
 
 
 def test_two_compressed_fields_leave_together():

@@ -1,6 +1,8 @@
 """Where steps lie, and who may touch them at once."""
 
 import gc
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +42,14 @@ def test_a_field_on_disk_has_a_file_while_its_buffer_lives(tmp_path):
     assert Buffer.load(tmp_path / "saved", store=tmp_path / "new").steps()[
         "obs"
     ].unique().tolist() == [7]
+
+
+def test_the_rings_of_a_killed_process_are_reclaimed(tmp_path):
+    code = "import gpubuf, os, pathlib; b = gpubuf.Buffer({'x': gpubuf.Field()}, 9, store=pathlib.Path()); os._exit(0)"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    (left,) = tmp_path.iterdir()
+    buffer = Buffer({"x": Field()}, 9, store=tmp_path)
+    assert not left.exists() and len(buffer) == 0
 
 
 def test_a_disk_that_is_too_small_is_refused(tmp_path):

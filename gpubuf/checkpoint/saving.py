@@ -33,7 +33,7 @@ def write_shard(buffer: Buffer, folder: Folder, extra: Any) -> tuple[Json, Histo
     """
     token, guard = uuid.uuid4().hex, buffer.backend.guard
     extras: Tensors = {}
-    encoded = encode(extra, extras)
+    encoded = encode(buffer.extra if extra is None else extra, extras)
     with buffer.writing:
         with guard():
             cursors = cursors_of(buffer)
@@ -69,7 +69,7 @@ def write_shard(buffer: Buffer, folder: Folder, extra: Any) -> tuple[Json, Histo
                 bar.update(chunk.rows * tracks[name].row_bytes)
         shard = describe(buffer)
     shard["cursors"] = folder.write(token, 0, cursors)
-    if extra is not None:
+    if encoded is not None:
         shard["extra"] = folder.write(token, 1, extras) | {"value": encoded}
     shard["tracks"] = {name: [c.entry for c in chunks] for name, chunks in history.chunks.items()}
     return shard, history

@@ -86,7 +86,8 @@ def find_files(paths: Paths) -> list[Path]:
             raise FileNotFoundError(f"{path}: no such file or folder")
         found = list(walk(path, set())) if path.is_dir() else [path]
         if not found:
-            raise FormatError(f"{path}: holds no npz, hdf5, pickle, Arrow or Parquet files")
+            hint = "; a checkpoint opens with Buffer.load" * (path / "manifest.json").exists()
+            raise FormatError(f"{path}: holds no npz, hdf5, pickle, Arrow or Parquet files{hint}")
         files += found
     if not files:
         raise ValueError("the list of paths is empty")
@@ -146,6 +147,9 @@ def scan(paths: list[Path], format: str | None) -> tuple[str, list[Run]]:
                 raise FormatError(
                     f"mixed formats: {first.path} is {name}, but {file.path} is {other}"
                 )
+            # The two share their keys but not their alignment, so nothing else would fail.
+            if name == "dreamer" and dreamerv3.matches(file):
+                raise FormatError(f"{file.path}: is a DreamerV3 chunk; its format is 'dreamerv3'")
             return file
 
-        return name, list(FORMATS[name].scan(itertools.chain([first], map(checked, files))))
+        return name, list(FORMATS[name].scan(map(checked, itertools.chain([first], files))))

@@ -1,12 +1,12 @@
 """A dataset as a frozen buffer."""
 
-import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from gpubuf import arguments
 from gpubuf.buffer import Buffer
 from gpubuf.datasets.align import Steps
 from gpubuf.datasets.catalog import Paths
@@ -90,9 +90,11 @@ def read(
     """
     if take not in HALVES_SKIPPED:
         raise ValueError(f"take must be one of {list(HALVES_SKIPPED)}, not {take!r}")
-    if max_steps is not None and operator.index(max_steps) < 1:
-        raise ValueError(f"max_steps must be at least 1, not {max_steps}")
+    if max_steps is not None:
+        max_steps = arguments.integer("max_steps", max_steps, 1)
     if like is not None:
+        if not isinstance(like, Buffer):
+            raise TypeError(f"like must be a Buffer, not {type(like)}")
         asked = like.device if device is None else torch.device(device)
         if asked not in (like.device, torch.device(like.device.type)):
             raise ValueError(f"device={device!r} contradicts like=, which is on {like.device}")

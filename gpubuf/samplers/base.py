@@ -1,7 +1,7 @@
 """What all samplers share: choose starts, turn them into ids, gather."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -229,6 +229,9 @@ class Sampler:
         """Batches without end."""
         while True:
             yield self.sample(batch_size)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a sampler cannot be pickled or copied; keep its state_dict() instead")
 
     def state_dict(self) -> dict[str, Any]:
         """The random state and the selector's, as CPU tensors and plain values."""

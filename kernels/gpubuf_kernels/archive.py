@@ -5,6 +5,7 @@ docs/compression-format.md defines the bytes; `twin.codec` and `gpu.codec` write
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -95,6 +96,19 @@ def plan(shape_chw: Sequence[int], num_envs: int, capacity: int, max_bytes: int)
     return Geometry(
         num_envs, channels, pixels, unit, units, slots, period, blocks, word, header, hash_bits
     )
+
+
+def budget_for(shape_chw: Sequence[int], num_envs: int, capacity: int, ratio: float) -> int:
+    """Within 2%, the least `max_bytes` that keeps `capacity` frames which compress by `ratio`."""
+    frame, steps = prod(shape_chw), capacity // num_envs
+    budget = num_envs * (min(5, steps) * (frame + _CURSOR_BYTES))
+    while True:
+        g = plan(shape_chw, num_envs, capacity, budget)
+        units = (steps + g.period - 1) * g.blocks / ratio
+        roomy = g.period == min(MAX_PERIOD, steps) and g.units >= min(units, steps * g.blocks)
+        if g.slots == steps and (roomy or budget >= capacity * frame):
+            return budget
+        budget += budget // 50 + 1
 
 
 def first_unit(archive: Archive, oldest: Array, head: Array) -> Array:

@@ -28,7 +28,7 @@ def test_report(tmp_path, capsys):
         "episodes 3, of which 2 reach a termination",
         "lengths mean 6, min 3, median 5, max 10",
         "returns mean 2.5, min 1, median 2, max 4.5",
-        "memory 504 B, at 28 bytes a step",
+        "memory 504 B, at 28 bytes a step uncompressed",
         "other keys infos/qpos",
         "obs float32 (3,) 216 B",
     } <= set(out.splitlines())

@@ -251,3 +251,11 @@ def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):
 def test_importing_needs_no_extra():
     code = "import sys, gpubuf.cli; print(sys.modules.keys() & {'h5py', 'PIL', 'pyarrow'})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_chunks_are_not_read_as_older_dreamer_episodes(tmp_path):
+    flags = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.zeros(3, bool))
+    rows = dict.fromkeys(("vector", "action", "reward"), np.zeros(3))
+    np.savez(tmp_path / "chunk.npz", stepid=np.zeros((3, 20), np.uint8), **rows, **flags)
+    with pytest.raises(FormatError, match=r"chunk\.npz.*dreamerv3"):
+        read(tmp_path, format="dreamer")
