@@ -170,7 +170,7 @@ def require(holds: Array, message: str) -> None:
     """Fail unless all of `holds` is true: at once on the host, by assertion on a device."""
     if isinstance(holds, torch.Tensor):
         torch._assert_async(holds.all(), f"gpubuf: {message}")
-    elif not holds.all():
+    elif np.count_nonzero(holds) < holds.size:
         wrong = np.flatnonzero(~holds)
         raise ValueError(
             f"{message} (wrong: {len(wrong)} of {holds.size}, the first at {wrong[0]})"

@@ -52,6 +52,13 @@ class Column:
         """A view of values as added, in the stored order of axes."""
         return values.swapaxes(-1, -3).swapaxes(-1, -2) if self.interleaved else values
 
+    def run(self, ids: np.ndarray) -> np.ndarray | None:
+        """A view of the rows, if they lie one after another in a host array."""
+        if not isinstance(self.source, np.ndarray) or (np.diff(ids) != 1).any():
+            return None
+        rows = self.source[ids[0] % len(self.source) :][: len(ids)]
+        return rows if len(rows) == len(ids) else None
+
     def read(self, ids: Array, out: Array, form: Form) -> Read:
         """The gather's job for these ids."""
         if not self.staged:

@@ -121,7 +121,7 @@ class Ledger:
     def episodes(self, ids: Array) -> tuple[Array, Array]:
         """For live steps, their episode's first id, and the id after its last stored step."""
         xp = self.backend.xp
-        bounds = xp.take(self.cursors.bounds, self.cursors.episode_of[ids % self.capacity])
+        bounds = xp.take(self.cursors.bounds, self.cursors.episode_of[xp.wrap(ids, self.capacity)])
         return bounds[..., 0], bounds[..., 1]
 
     def is_closed(self, ends: Array) -> Array:

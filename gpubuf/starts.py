@@ -72,7 +72,7 @@ class Starts:
     def ids(self, tickets: Array) -> Array:
         if self.queue is None:
             return tickets
-        return self.queue.ids[tickets % self.ledger.capacity]
+        return self.queue.ids[self.backend.xp.wrap(tickets, self.ledger.capacity)]
 
     def tickets(self, ids: Array) -> Array:
         """The tickets of valid starts."""

@@ -118,11 +118,16 @@ class Storage:
         return [out for _, _, out, _ in reads]
 
     def read_to_host(self, name: str, ids: np.ndarray) -> np.ndarray:
-        """One field in stored order."""
+        """One field in stored order. It may be a view of the ring."""
+        if (run := self.columns[name].run(ids)) is not None:
+            return run
         return to_numpy(self.read([name], self.backend.xp.asarray(ids), as_stored=True)[0])
 
     def restore(self, name: str, ids: np.ndarray, values: np.ndarray) -> None:
         """Write back what `read_to_host` gave."""
+        if (run := self.columns[name].run(ids)) is not None:
+            run[...] = values
+            return
         rows, places = self.backend.upload({"rows": values[None], "ids": ids}).values()
         if (write := self.columns[name].write(rows, places, None)) is not None:
             self.backend.kernels.scatter([write], places, self.ledger.envs)

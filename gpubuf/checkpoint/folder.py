@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,11 +15,12 @@ import safetensors.torch
 from filelock import FileLock
 
 from gpubuf.errors import FormatError
-from gpubuf_kernels.arrays import to_numpy, to_tensor
+from gpubuf_kernels.arrays import to_numpy
 
 FORMAT, VERSION = "gpubuf checkpoint", 1
 MANIFEST = "manifest.json"
 CHUNK_NAME = re.compile(r"gpubuf-[0-9a-f]{32}-\d+\.safetensors")
+PIECE_BYTES = 2 << 20  # checksummed while it is in the cache
 
 Json: TypeAlias = dict[str, Any]
 Tensors: TypeAlias = dict[str, np.ndarray]
@@ -97,7 +98,7 @@ class Folder:
             "shards": shards,
         }
         draft = self.path / "gpubuf-manifest.draft"
-        _write_durably(draft, json.dumps(manifest).encode())
+        _write_durably(draft, [json.dumps(manifest).encode()])
         self._sync()  # the chunks' names must reach the disk before the manifest's does
         draft.replace(self.manifest)
         self._sync()
@@ -113,19 +114,18 @@ class Folder:
     def write(self, token: str, number: int, tensors: Tensors) -> Json:
         """Write a chunk, and return its entry for the manifest."""
         name = f"gpubuf-{token}-{number}.safetensors"
-        data = safetensors.torch.save({key: to_tensor(array) for key, array in tensors.items()})
-        _write_durably(self.path / name, data)
-        return {"file": name, "bytes": len(data), "crc32": zlib.crc32(data)}
+        size, checksum = _write_durably(self.path / name, _safetensors(tensors))
+        return {"file": name, "bytes": size, "crc32": checksum}
 
     def read(self, entry: Json) -> Tensors:
         """Verify a chunk and map it. Changes to the arrays do not reach the file."""
         path = self.path / entry["file"]
         if not CHUNK_NAME.fullmatch(entry["file"]) or not path.is_file():
             raise FormatError(f"the chunk {path} is missing")
-        checksum = size = 0
+        checksum, size, block = 0, 0, np.empty(PIECE_BYTES, np.uint8).data
         with open(path, "rb", buffering=0) as file:
-            while block := file.read(1 << 18):
-                checksum, size = zlib.crc32(block, checksum), size + len(block)
+            while count := file.readinto(block):
+                checksum, size = zlib.crc32(block[:count], checksum), size + count
         if (size, checksum) != (entry["bytes"], entry["crc32"]):
             raise FormatError(f"the chunk {path} is damaged: its size or checksum does not match")
         try:
@@ -144,8 +144,33 @@ class Folder:
         return status.st_size, status.st_mtime_ns
 
 
-def _write_durably(path: Path, data: bytes) -> None:
+def _safetensors(tensors: Tensors) -> Iterator[Any]:
+    """A file's bytes, straight from the arrays.
+
+    The library's writers go through a copy or a temporary file. That tripled a save's time.
+    """
+    arrays = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # keeps each aligned
+    header, offset = {}, 0
+    for name, array in arrays:
+        kind = "BF" if array.dtype.names else array.dtype.kind.upper()
+        dtype = "BOOL" if kind == "B" else f"{kind}{8 * array.itemsize}"
+        span = [offset, offset := offset + array.nbytes]
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for _, array in arrays:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        yield from (data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES))
+
+
+def _write_durably(path: Path, pieces: Iterable[Any]) -> tuple[int, int]:
+    """Returns the file's size and checksum."""
+    checksum = 0
     with open(path, "wb") as file:
-        file.write(data)
+        for piece in pieces:
+            checksum = zlib.crc32(piece, checksum)
+            file.write(piece)
         file.flush()
         os.fsync(file.fileno())
+        return file.tell(), checksum

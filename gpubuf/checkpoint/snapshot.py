@@ -1,5 +1,7 @@
 """Pickling and copying: a checkpoint's data, held in memory."""
 
+from copy import deepcopy
+
 import torch
 
 from gpubuf.buffer import Buffer
@@ -13,7 +15,7 @@ def snapshot(buffer: Buffer) -> tuple[int, str, Json, Tensors, dict[str, list[Te
     with buffer.writing, buffer.backend.guard():
         cursors = cursors_of(buffer)
         chunks = {
-            name: [track.pack(ids) for ids in track.blocks(track.low)]
+            name: [deepcopy(track.pack(ids)) for ids in track.blocks(track.low)]
             for name, track in tracks_of(buffer, cursors).items()
         }
         return VERSION, str(buffer.device), describe(buffer), cursors, chunks

@@ -44,14 +44,17 @@ class Batches:
             name: prod(output.before + output.after) * output.dtype.itemsize
             for name, output in outputs.items()
         }
+        plain = backend.on_host and all(o.dtype is not torch.bfloat16 for o in outputs.values())
+        self._convert: Any = torch.from_numpy if plain else to_tensor  # which spares a call each
         self._spare: dict[str, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=1))
 
     def allocate(self, name: str, rows: int) -> Array:
         dtype, after, before, _ = self.outputs[name]
         shape = (*before, rows, *after)
-        nbytes = rows * self._row_bytes[name]
-        if nbytes < RECYCLED_BYTES or not self.backend.on_host:
+        if not self.backend.on_host:
             return self.backend.xp.empty(shape, dtype)
+        if (nbytes := rows * self._row_bytes[name]) < RECYCLED_BYTES:
+            return np.empty(shape, NUMPY_DTYPES[dtype])
         # Faulting in fresh pages costs more than filling them. So, as torch does on a GPU, reuse
         # the memory of a batch once the last tensor or view of it is gone.
         spare = self._spare[name]
@@ -105,7 +108,8 @@ class Batches:
         )
 
     def finish(self, arrays: dict[str, Array]) -> Batch:
-        batch = {name: to_tensor(arrays[name]) for name in self.outputs}
+        convert = self._convert
+        batch = {name: convert(arrays[name]) for name in self.outputs}
         for name in self._permuted:
             batch[name] = batch[name].movedim(-1, -3)
         return batch

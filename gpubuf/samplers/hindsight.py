@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from gpubuf import arguments
+from gpubuf import arguments, inputs
 from gpubuf.buffer import Buffer
 from gpubuf.fields import Image
 from gpubuf.samplers.base import Plan
@@ -79,6 +79,7 @@ class Hindsight(Transitions):
 
     def _begin(self, *args: Any) -> None:  # type: ignore[override]
         self._compute("relabelled", Output(torch.bool))
+        self._goal_form, self._goal_output = self._delivery(self.desired)
         super()._begin(*args)
 
     def _plan(self, starts: Array) -> Plan:
@@ -88,11 +89,13 @@ class Hindsight(Transitions):
         bits = self._backend.kernels.random_bits(self._stream, len(starts))
         relabelled = bits < int(self.ratio * 2**RANDOM_BITS)
         goals = xp.contiguous(self._goal_steps(starts, first, last))
-        horizon = self._rescored(self._horizon(starts, last), last, goals, relabelled)
+        (new,) = self.buffer.storage.read([self.achieved], goals)
+        horizon = self._rescored(self._horizon(starts, last), last, new, relabelled)
         plan = self._summed(starts, last, horizon)
         plan.values["relabelled"] = relabelled
         if self._goal_outputs:
-            new = self._goal(self.achieved, goals, moving=False)
+            if self._goal_form.channels:
+                new = self._goal(self.achieved, goals, moving=False)
             chosen = relabelled.reshape(-1, *[1] * (new.ndim - 1))
             for name, role in self._goal_outputs.items():
                 stored = self._goal(self.desired, plan.ids[role], moving=True)
@@ -117,17 +120,15 @@ class Hindsight(Transitions):
         xp, storage = self._xp, self.buffer.storage
         after = xp.minimum(horizon.ids + self._ledger.envs, last).reshape(-1)
         achieved, *others = map(to_tensor, storage.read((self.achieved, *self.reward_keys), after))
-        repeated = xp.concatenate([goals] * len(horizon.ids))
-        desired = to_tensor(storage.read([self.achieved], repeated)[0])
+        desired = to_tensor(xp.concatenate([goals] * len(horizon.ids)))
 
         terminated = horizon.terminated
         if self.terminated_fn is not None:
             ends = self.terminated_fn(achieved.clone(), desired.clone())  # it may work in place
             ends = xp.truth(self._answer("terminated_fn", ends, (*terminated.shape, 1)))
             terminated = xp.where(relabelled, ends[..., 0], terminated)
-        scores = self.reward_fn(
-            achieved, desired, **dict(zip(self.reward_keys, others, strict=True))
-        )
+        further = dict(zip(self.reward_keys, others, strict=True))
+        scores = self.reward_fn(achieved, desired, **further)
         reward = xp.where(
             relabelled[:, None],
             xp.cast(self._answer("reward_fn", scores, horizon.reward.shape), torch.float64),
@@ -142,11 +143,11 @@ class Hindsight(Transitions):
         if found != (rows, width) and (found, width) != ((rows,), 1):
             expected = [rows] if width == 1 else [rows, width]
             raise ValueError(f"{name} must return a tensor {expected}, not the shape {list(found)}")
-        return self._xp.asarray(to_tensor(answer).detach()).reshape(shape)
+        return self._xp.asarray(inputs.as_array(name, answer)).reshape(shape)
 
     def _goal(self, key: str, ids: Array, moving: bool) -> Array:
         """A goal field as it is delivered. A new goal stands still, so its frame fills a stack."""
-        form, output = self._delivery(key)
+        form, output = self._goal_form, self._goal_output
         out = self._xp.empty((len(ids), *output.after), output.dtype)
         if form.stack > 1:
             ids = self._stack_ids(ids) if moving else ids[:, None] + self._xp.zeros(form.stack)

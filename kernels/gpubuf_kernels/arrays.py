@@ -34,7 +34,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 def to_tensor(array: Array) -> torch.Tensor:
     """The same memory as a tensor."""
-    if isinstance(array, torch.Tensor):
+    if not isinstance(array, np.ndarray):  # a tensor's type is slower to ask about
         return array
     if array.dtype.names:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -43,7 +43,7 @@ def to_tensor(array: Array) -> torch.Tensor:
 
 def to_numpy(array: Array) -> np.ndarray:
     """The same memory as a NumPy array, or a copy if it lies on a device."""
-    if not isinstance(array, torch.Tensor):
+    if isinstance(array, np.ndarray):
         return array
     if array.dtype is torch.bfloat16:
         return array.view(torch.int16).numpy(force=True).view(BFLOAT16)
@@ -94,6 +94,10 @@ class NumpyArrays:
     def contiguous(self, array: Array) -> Array:
         return np.ascontiguousarray(array)
 
+    def wrap(self, vector: Array, modulus: Any) -> Array:
+        """`%` for long arrays: NumPy vectorises division by one number, but not the remainder."""
+        return vector % modulus if vector.size < 256 else vector - vector // modulus * modulus
+
     def take(self, array: Array, rows: Array, out: Array = None) -> Array:
         """`array[rows]`, for rows known to be in range."""
         if array.flags.c_contiguous:
@@ -113,7 +117,7 @@ class NumpyArrays:
 
     def truth(self, flags: Array) -> Array:
         """Flags of any dtype as bool."""
-        return self.cast(flags, torch.bool)
+        return flags if flags.dtype.kind == "b" else self.cast(flags, torch.bool)
 
     def extremes(self, vector: Array) -> tuple[int, int]:
         """The least and the greatest value. Waits for a device."""
@@ -123,7 +127,7 @@ class NumpyArrays:
         return np.einsum("ij->i", matrix)  # several times faster than sum(1) on short rows
 
     def row_cumsums(self, matrix: Array) -> Array:
-        return matrix.cumsum(1)
+        return torch.from_numpy(matrix).cumsum(1).numpy()  # likewise
 
     def first_true(self, matrix: Array) -> Array:
         """The column of each row's first true value."""
@@ -190,6 +194,9 @@ class TorchArrays:
 
     def contiguous(self, array: Array) -> Array:
         return array.contiguous()
+
+    def wrap(self, vector: Array, modulus: Any) -> Array:
+        return vector % modulus
 
     def take(self, array: Array, rows: Array, out: Array = None) -> Array:
         values = self.bits(array)[rows].view(array.dtype)

@@ -51,11 +51,11 @@ def uniform(
     # The runs that every env can match are dealt round by round, with no search.
     common = max(least - trim, 0)
     if least == most:
-        starts = _dealt(begin, bits % common)
+        starts = _dealt(begin, xp.wrap(bits, common))
     else:
         extra = xp.maximum(sizes - (trim + common), 0) // envs
         through = extra.cumsum(0) + common
-        picks = bits % through[-1]
+        picks = xp.wrap(bits, through[-1])
         starts = _dealt(begin, picks)
         rows = xp.nonzero(picks >= common)
         picks = picks[rows]
@@ -73,7 +73,7 @@ def _dealt(begin: Array, picks: Array) -> Array:
     first, last = arrays_of(begin).extremes(begin)
     if last - first == len(begin) - 1 and first % len(begin) == 0:  # all begin in the same round
         return picks + first
-    env = picks % len(begin)
+    env = arrays_of(picks).wrap(picks, len(begin))
     return begin[env] + (picks - env)
 
 

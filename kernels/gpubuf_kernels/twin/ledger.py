@@ -1,6 +1,7 @@
 """Bookkeeping as steps arrive: cursors, episodes and queues of valid starts."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -8,6 +9,7 @@ from gpubuf_kernels.arrays import Array, arrays_of
 from gpubuf_kernels.types import Cursors, Queue, Rule
 
 BLOCK_ELEMENTS = 1 << 16
+ALL = slice(None)
 
 
 def advance(
@@ -23,34 +25,40 @@ def advance(
 
     `mask` is bool [n] and picks among the n envs; `first` and `last` are bool [length, n].
     """
-    head, oldest, closed, episode, episode_of, bounds = cursors
-    xp = arrays_of(head)
-    envs = len(head)
-    kept = slice(None) if mask is None else xp.nonzero(mask)
+    head, oldest = cursors.head, cursors.oldest
+    xp, envs = arrays_of(head), len(head)
+    kept = ALL if mask is None else xp.nonzero(mask)
     chosen = kept if env is None else xp.arange(env, env + 1)[kept]
-    if episode_of is not None:
-        ids = head[chosen] + xp.arange(0, length * envs, envs)[:, None]
-        opens = xp.zeros(ids.shape, torch.bool)
-        opens[0] = closed[chosen]
-        if first is not None:
-            opens |= first[:, kept]
-        if last is not None:
-            opens[1:] |= last[:-1, kept]
-        closed[chosen] = False if last is None else last[-1][kept]
-        numbers = episode[chosen] + (opens if length == 1 else xp.cumsum(opens)) * envs
-        episode[chosen] = numbers[-1]
-        rows = numbers % capacity
-        episode_of[ids % capacity] = xp.cast(rows, xp.dtype_of(episode_of))
-        begins, ends = bounds[:, 0], bounds[:, 1]
-        begins[rows[opens]] = ids[opens]
-        if length > 1:
-            ends[rows[:-1][opens[1:]]] = ids[1:][opens[1:]]
-        ends[rows[-1]] = ids[-1] + envs
-    if mask is None and env is None:
-        head += length * envs
-    else:
-        head[chosen] += length * envs
+    if cursors.episode_of is not None:
+        first, last = (flags if flags is None else flags[:, kept] for flags in (first, last))
+        _note_episodes(cursors, capacity, length, chosen, first, last)
+    head[chosen] = head[chosen] + length * envs
     xp.maximum(oldest, head - capacity, out=oldest)
+
+
+def _note_episodes(
+    cursors: Cursors, capacity: int, length: int, chosen: Any, first: Array, last: Array
+) -> None:
+    head, _, closed, episode, episode_of, bounds = cursors
+    xp, envs = arrays_of(head), len(head)
+    begins, ends = bounds.T
+    ids = newest = head[chosen]
+    opens = closed[chosen] if first is None else closed[chosen] | first[0]
+    if length == 1:  # the usual case goes without a time axis, which halves its cost
+        numbers = latest = episode[chosen] + opens * envs
+    else:
+        ids = ids + xp.arange(0, length * envs, envs)[:, None]
+        later = xp.zeros(ids[1:].shape, torch.bool) if first is None else first[1:]
+        opens = xp.concatenate([opens[None], later if last is None else later | last[:-1]])
+        numbers = episode[chosen] + xp.cumsum(opens) * envs
+        ends[numbers[:-1][opens[1:]] % capacity] = ids[1:][opens[1:]]
+        newest, latest = ids[-1], numbers[-1]
+    rows = numbers % capacity
+    episode_of[ids % capacity] = xp.cast(rows, xp.dtype_of(episode_of))
+    begins[rows[opens]] = ids[opens]
+    ends[rows if length == 1 else rows[-1]] = newest + envs
+    episode[chosen] = latest
+    closed[chosen] = False if last is None else last[-1]
 
 
 def spans(
@@ -74,48 +82,25 @@ def enqueue(cursors: Cursors, queue: Queue, terminated: Array, origin: int, rule
 
     `terminated` is that field's ring, needed with `rule.ends`. `origin` is the first step's id.
     """
-    head, oldest, closed, episode, episode_of, bounds = cursors
-    xp = arrays_of(head)
-    envs, capacity = len(head), len(queue.ids)
-
-    low = oldest
-    if rule.back:
-        # Where its first step is gone, an episode's oldest steps lack their history.
-        remnant = xp.take(bounds, episode_of[oldest % capacity])
-        whole_from = xp.minimum(oldest + rule.back * envs, remnant[:, 1])
-        low = xp.where((remnant[:, 0] < oldest) & (oldest < head), whole_from, oldest)
-    high = head - (rule.length - 1) * envs
-    if not rule.crosses:
-        settled = xp.where(closed, head, bounds[:, 0][episode % capacity])
-        high = settled if rule.closed_only else xp.maximum(high, settled)
-
-    queue.begin[:] = xp.where(low < queue.decided, queue.tickets[low % capacity], queue.end)
+    xp, envs, capacity = arrays_of(cursors.head), len(cursors.head), len(queue.ids)
+    low, high = _judgeable(cursors, rule, capacity)
+    queue.begin[:] = xp.where(low < queue.decided, queue.tickets[xp.wrap(low, capacity)], queue.end)
     low = xp.maximum(low, queue.decided)
-    queue.decided[:] = xp.maximum(low, high)
+    xp.maximum(low, high, out=queue.decided)
 
+    if not rule.rate and xp.extremes(high - low) == (envs, envs):
+        # One step in each env. The place at the queue's end is free, valid start or not.
+        queue.tickets[xp.wrap(low, capacity)] = queue.end
+        queue.ids[xp.wrap(queue.end, capacity)] = low
+        queue.end[:] = queue.end + _valid(cursors, terminated, origin, rule, low) * envs
+        return
     for active, ids, inside in spans(low, high):
-        rows = ids % capacity
-        valid = inside
-        if rule.stride > 1:
-            valid = valid & ((ids - origin) // envs % rule.stride == 0)
-        anchor = origin
-        if rule.span > 1 or rule.firsts_only or rule.anchored:
-            episodes = xp.take(bounds, episode_of[rows])
-            fits = ids + rule.span * envs <= episodes[..., 1]
-            if rule.ends:
-                fits |= xp.truth(xp.take(terminated, rows).reshape(rows.shape))
-            if rule.firsts_only:
-                fits &= ids == episodes[..., 0]
-            valid = valid & fits
-            anchor = episodes[..., 0] if rule.anchored else origin
-        if rule.period:
-            valid = valid & ((ids - anchor) // envs % rule.period < rule.stride)
-
+        valid = inside & _valid(cursors, terminated, origin, rule, ids)
         before = queue.end[active]
-        after = before + (valid if len(ids) == 1 else xp.cumsum(valid)) * envs
+        after = before + xp.cumsum(valid) * envs
         queue.end[active] = after[-1]
         tickets = after - valid * envs
-        queue.tickets[rows[inside]] = tickets[inside]
+        queue.tickets[ids[inside] % capacity] = tickets[inside]
         slots = tickets[valid] % capacity
         queue.ids[slots] = ids[valid]
         if rule.rate:
@@ -123,3 +108,38 @@ def enqueue(cursors: Cursors, queue: Queue, terminated: Array, origin: int, rule
             carried = queue.mass[(before - envs) % capacity][None]
             terms = xp.concatenate([carried, xp.where(valid, terms, -torch.inf)])
             queue.mass[slots] = xp.logcumsumexp(terms)[1:][valid]
+
+
+def _judgeable(cursors: Cursors, rule: Rule, capacity: int) -> tuple[Array, Array]:
+    """Each env's range of steps that have their history, and whose validity can no longer change."""
+    head, low, closed, episode, episode_of, bounds = cursors
+    xp, envs = arrays_of(head), len(head)
+    if rule.back:
+        # Where its first step is gone, an episode's oldest steps lack their history.
+        first, end = xp.take(bounds, episode_of[low % capacity]).T
+        whole_from = xp.minimum(low + rule.back * envs, end)
+        low = xp.where((first < low) & (low < head), whole_from, low)
+    high = head - (rule.length - 1) * envs
+    if not rule.crosses:
+        settled = xp.where(closed, head, bounds[:, 0][episode % capacity])
+        high = settled if rule.closed_only else xp.maximum(high, settled)
+    return low, high
+
+
+def _valid(cursors: Cursors, terminated: Array, origin: int, rule: Rule, ids: Array) -> Any:
+    xp, envs = arrays_of(ids), len(cursors.head)
+    valid, anchor = True, origin
+    if rule.span > 1 or rule.firsts_only or rule.anchored:
+        rows = ids % len(cursors.episode_of)
+        episodes = xp.take(cursors.bounds, cursors.episode_of[rows])
+        valid = ids + rule.span * envs <= episodes[..., 1]
+        if rule.ends:
+            valid |= xp.truth(xp.take(terminated, rows).reshape(rows.shape))
+        if rule.firsts_only:
+            valid &= ids == episodes[..., 0]
+        anchor = episodes[..., 0] if rule.anchored else origin
+    if rule.stride > 1:
+        valid &= (ids - origin) // envs % rule.stride == 0
+    if rule.period:
+        valid &= (ids - anchor) // envs % rule.period < rule.stride
+    return valid

@@ -11,14 +11,15 @@ from gpubuf_kernels.arrays import NUMPY, Array, arrays_of, to_tensor
 from gpubuf_kernels.twin.codec import decode
 from gpubuf_kernels.types import Form, Member, Placement, Read, Write
 
-# Frames are fetched, converted and scaled this many elements at a time, so that each pass after
-# the first finds them in the cache.
-CHUNK_ELEMENTS = 1 << 20
+# Frames are fetched, converted and scaled this many elements a thread at a time, so that each pass
+# after the first finds them in the cache.
+CHUNK_ELEMENTS = 1 << 18
+THREADED_ROWS = 4096  # from here on, records outgrow the cache, and torch's threads pay
 
 
 def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
     """Fill each output with its source's rows at the ids, converted as its form says."""
-    fetched: dict[int, Array] = {}  # whole records, by the ids that fields share
+    fetched: dict[int, Array] = {}  # by the ids that members share
     for source, ids, out, form in reads:
         if form.channels:
             _gather_frames(source, ids, out, form, place)
@@ -28,18 +29,12 @@ def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
             xp = arrays_of(ids)
             values = xp.empty((*ids.shape, form.width), xp.dtype_of(out))
         if type(source) is not Member:
-            arrays_of(ids).take(
-                source, _rows(ids, len(source)), values.reshape(*ids.shape, *source.shape[1:])
-            )
-        elif len(reads) == 1:
-            np.frombuffer(values, source.rows.dtype)[...] = source.rows[
-                _rows(ids, len(source.rows)).ravel()
-            ]
+            shape = *ids.shape, *source.shape[1:]
+            arrays_of(ids).take(source, ids % len(source), values.reshape(shape))
         else:
-            if (records := fetched.get(id(ids))) is None:
-                rows = _rows(ids, len(source.records)).ravel()
-                records = fetched[id(ids)] = NUMPY.take(source.records, rows).view(source.layout)
-            np.frombuffer(values, source.rows.dtype)[...] = records[source.key]
+            if (known := fetched.get(id(ids))) is None:
+                known = fetched[id(ids)] = _locate(source, ids)
+            _extract(source, known, values)
         if form.padded:
             arrays_of(ids).bits(values)[ids < 0] = 0
         if place is not None:
@@ -49,8 +44,25 @@ def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
             )
 
 
-def _rows(ids: Array, capacity: int) -> Array:
-    return ids - ids // capacity * capacity  # NumPy vectorises this division, but not `%`
+def _locate(member: Member, ids: np.ndarray) -> Array:
+    """What the fields that are read at these ids share: whole records, or else the rows."""
+    rows = NUMPY.wrap(ids, len(member.records)).ravel()
+    if len(rows) >= THREADED_ROWS:
+        return rows
+    return member.records.take(rows, 0, None, "clip").view(member.layout)
+
+
+def _extract(member: Member, located: Array, out: np.ndarray) -> None:
+    values = np.frombuffer(out, member.rows.dtype)
+    if located.dtype.names:
+        values[...] = located[member.key]
+    elif values.itemsize == 1:  # torch is slow to select single bytes
+        values[...] = member.rows[located]
+    else:
+        source, target = (
+            torch.from_numpy(a[:, None].view(np.uint8)) for a in (member.rows, values)
+        )
+        torch.index_select(source, 0, torch.from_numpy(located), out=target)
 
 
 def _gather_frames(
@@ -69,25 +81,28 @@ def _gather_frames(
         batch = len(ids) // (form.outer * form.inner)
         targets = targets[:, place.select(batch)].reshape(-1)
 
-    chunk = min(len(ids), max(1, CHUNK_ELEMENTS // (planes * pixels)))
-    row = (form.channels, pixels) if isinstance(source, Archive) else source.shape[1:]
-    planar = xp.empty((chunk * form.stack, *row), torch.uint8)
     # Half floats are computed in float32 and rounded once.
     exact = torch.promote_types(frames.dtype, torch.float32) if form.divisor else frames.dtype
+    direct = targets is None and exact == frames.dtype
+    if direct and not (
+        form.divisor or form.interleave or form.padded or isinstance(source, Archive)
+    ):
+        return _fetch(source, ids.reshape(-1), frames[: len(ids)], form)
+
+    elements = CHUNK_ELEMENTS * torch.get_num_threads() * (4 if isinstance(source, Archive) else 1)
+    chunk = min(len(ids), max(1, elements // (planes * pixels)))
+    planar = frames.new_empty((chunk, planes, pixels), dtype=torch.uint8)
     scratch = frames.new_empty((chunk, *shape), dtype=exact)
     # Given a plain number, CUDA would multiply by its reciprocal and round differently.
     divisor = frames.new_full((), form.divisor, dtype=exact)
     for start in range(0, len(ids), chunk):
         part = ids[start : start + chunk]
         span = slice(start, start + len(part))
-        fetched = planar[: len(part) * form.stack]
-        _fetch(source, part.reshape(-1), fetched, form)
-        raw = to_tensor(fetched).view(-1, planes, pixels)
-        work = scratch[: len(part)]
+        raw, work = planar[: len(part)], scratch[: len(part)]
+        _fetch(source, part.reshape(-1), raw, form)
         # The output is written once, by the last step that the form needs.
-        direct = targets is None and exact == frames.dtype
         result = frames[span] if direct else work
-        (work if form.divisor else result).copy_(raw.mT if form.interleave else raw)
+        _arrange(raw, work if form.divisor else result, form.interleave)
         if form.shift:
             torch.add(work.div_(divisor), form.shift, out=result)
         elif form.divisor:
@@ -100,15 +115,29 @@ def _gather_frames(
             frames[span] = work
 
 
-def _fetch(source: Any, ids: Array, out: Array, form: Form) -> None:
+def _fetch(source: Any, ids: Array, out: torch.Tensor, form: Form) -> None:
     """Planar bytes. Padding gets some frame or none, for the caller to zero."""
     xp = arrays_of(ids)
-    if not isinstance(source, Archive):
-        xp.take(source, ids % len(source), out)
-    elif not form.padded:
-        decode(source, ids, out)
-    elif (live := ids.max()) >= 0:
-        decode(source, xp.where(ids < 0, live, ids), out)
+    if isinstance(source, Archive):
+        frames = xp.asarray(out.view(len(ids), form.channels, -1))
+        if not form.padded:
+            decode(source, ids, frames)
+        elif (live := ids.max()) >= 0:
+            decode(source, xp.where(ids < 0, live, ids), frames)
+        return
+    rows, frames = ids % len(source), out.view(len(ids), *source.shape[1:])
+    if isinstance(source, np.ndarray | torch.Tensor):
+        torch.index_select(to_tensor(source), 0, to_tensor(rows), out=frames)  # on all threads
+    else:
+        xp.take(source, rows, xp.asarray(frames))
+
+
+def _arrange(planar: torch.Tensor, out: torch.Tensor, interleave: bool) -> None:
+    if not interleave:
+        out.copy_(planar)
+        return
+    for plane, target in zip(planar.unbind(1), out.unbind(2), strict=True):
+        target.copy_(plane)  # twice as fast as one transposing copy
 
 
 def scatter(writes: Sequence[Write], ids: Array, envs: int, mask: Array = None) -> None:

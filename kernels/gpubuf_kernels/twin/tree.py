@@ -26,8 +26,9 @@ def tree_follow(tree: Tree, seen: Array, begin: Array, end: Array, fresh: Array)
     entered = xp.maximum(seen[1], begin), end, fresh
     changed = []
     for low, high, weight in (left, entered):
-        for _, tickets, inside in spans(low, high):
-            changed.append(tickets[inside] % tree.capacity)
+        one_each = xp.extremes(high - low) == (len(low), len(low))
+        for tickets in [low] if one_each else (ids[inside] for _, ids, inside in spans(low, high)):
+            changed.append(tickets % tree.capacity)
             tree.nodes[changed[-1]] = weight
     if changed:
         _refresh(tree, xp.concatenate(changed))
