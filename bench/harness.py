@@ -130,7 +130,7 @@ class Harness:
         Args:
             settle: waits for work that a call left running outside torch.
             prepare: untimed steps before calls. With it, calls are long jobs that run once a turn,
-                in a third of the rounds, after one round that warms up.
+                after one round that warms up.
         """
         results: dict[str, Result] = {}
         clocks = {n: partial(self._clock, calls[n], settle=(settle or {}).get(n)) for n in calls}
@@ -141,7 +141,7 @@ class Harness:
                 while (each := clocks[name](counts[name])) * counts[name] < self.turn / 4:
                     counts[name] *= 4
                 counts[name] = math.ceil(self.turn / each)
-        for _ in range(1 + self.rounds // 3 if prepare else self.rounds):
+        for _ in range(self.rounds + bool(prepare)):
             for name in [name for name in calls if name not in results]:
                 with noting(results, name):
                     if prepare and name in prepare:

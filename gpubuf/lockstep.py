@@ -2,8 +2,10 @@
 
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import torch
 
 from gpubuf.columns import Column
 from gpubuf.fields import BOUNDARY_FLAGS
@@ -11,6 +13,21 @@ from gpubuf.ledger import Ledger
 from gpubuf_kernels.arrays import NUMPY
 
 MOST_PENDING = 256
+THREADED_BYTES = 1 << 16
+
+
+class _Frames:
+    """A planar grid that takes interleaved frames. Transposing is slow, so large ones use threads."""
+
+    def __init__(self, grid: np.ndarray) -> None:
+        self._grid = np.moveaxis(grid, 2, -1)
+
+    def __setitem__(self, slots: int | slice, frames: np.ndarray) -> None:
+        if frames.nbytes >= THREADED_BYTES and frames.flags.carray:
+            target = torch.from_numpy(self._grid[slots])
+            target.copy_(torch.from_numpy(frames).view(target.shape))
+        else:
+            self._grid[slots] = frames
 
 
 class Lockstep:
@@ -22,10 +39,14 @@ class Lockstep:
     def __init__(self, ledger: Ledger, columns: Mapping[str, Column]) -> None:
         self._ledger = ledger
         self._pending = 0
-        self._grids = {}  # each ring as [slot, env, ...], with the axes as they are added
+        self._grids: dict[str, Any] = {}  # each ring as [slot, env, ...], with the axes as added
         for name, column in columns.items():
             grid = column.source.reshape(ledger.ring, ledger.envs, *column.shape)
-            self._grids[name] = np.moveaxis(grid, 2, -1) if column.interleaved else grid
+            self._grids[name] = (
+                _Frames(grid)
+                if column.as_added.interleave
+                else grid.reshape(*grid.shape[:2], *column.field.shape)
+            )
         self._flags = [self._grids.get(name) for name in BOUNDARY_FLAGS]
         ledger.backend.settle = weakref.WeakMethod(self.settle)
 

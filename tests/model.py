@@ -31,7 +31,9 @@ class Model:
             self.end_episode(env)
 
     def live(self):
-        return [(e, s) for e, steps in enumerate(self.steps) for s in range(self.oldest[e], len(steps))]
+        return [
+            (e, s) for e, steps in enumerate(self.steps) for s in range(self.oldest[e], len(steps))
+        ]
 
     def first(self, env, number):
         while number not in self.boundaries[env]:
@@ -95,7 +97,10 @@ class ModelWindows:
             row["mask"] = np.array([n is not None for n in numbers])
         lagged = [None if n is None or n == model.first(env, n) else n - 1 for n in numbers]
         for key in model.steps[env][start]:
-            values = [model.value(env, n, key, self.pixels) for n in (lagged if key in self.lag else numbers)]
+            values = [
+                model.value(env, n, key, self.pixels)
+                for n in (lagged if key in self.lag else numbers)
+            ]
             row[key] = values[0] if key in self.first_only else np.stack(values)
         return row
 
@@ -120,18 +125,27 @@ class ModelTransitions:
 
     def summable(self, env, s):
         model = self.model
-        return s < model.last(env, s) or (model.steps[env][s]["terminated"] and model.closed(env, s))
+        return s < model.last(env, s) or (
+            model.steps[env][s]["terminated"] and model.closed(env, s)
+        )
 
     def walk(self, env, start, limit, goal=None):
         """The reward, its discount, the count, the termination and the step after."""
         model, last = self.model, self.model.last(env, start)
         total, factor, count, ended = 0.0, 1.0, 0, False
-        while count < limit and not ended and start + count <= last and self.summable(env, start + count):
+        while (
+            count < limit
+            and not ended
+            and start + count <= last
+            and self.summable(env, start + count)
+        ):
             step = model.steps[env][start + count]
             reward, ended = float(step["reward"]), bool(step["terminated"])
             if goal is not None:
                 after = model.steps[env][min(start + count + 1, last)]
-                reward = float(self.hindsight["reward_fn"](after["achieved_goal"], goal, step=after["step"]))
+                reward = float(
+                    self.hindsight["reward_fn"](after["achieved_goal"], goal, step=after["step"])
+                )
                 if self.hindsight["terminated_fn"]:
                     ended = bool(self.hindsight["terminated_fn"](after["achieved_goal"], goal))
             total += factor * reward
@@ -159,7 +173,9 @@ class ModelTransitions:
             if got["relabelled"]:
                 goal = got["desired_goal"]
                 assert tuple(goal) in self.goals(env, start)
-        row["reward"], factor, _, row["terminated"], after = self.walk(env, start, self.n_step, goal)
+        row["reward"], factor, _, row["terminated"], after = self.walk(
+            env, start, self.n_step, goal
+        )
         row["discount"] = 0.0 if row["terminated"] else factor
         roles = {"next": after}
         if self.lookahead:
@@ -171,7 +187,9 @@ class ModelTransitions:
             row["mc_return"], _, count, _, roles["final"] = self.walk(env, start, np.inf)
             row["final_discount"] = self.gamma**count
         for role, number in roles.items():
-            row |= {f"{role}_{key}": model.value(env, number, key, self.pixels) for key in self.NEXT}
+            row |= {
+                f"{role}_{key}": model.value(env, number, key, self.pixels) for key in self.NEXT
+            }
         if goal is not None:
             row |= {key: goal for key in row if key.endswith("desired_goal")}
         return row

@@ -1,7 +1,12 @@
 """Every sampler and selector against the plain model, under random sequences of calls."""
 
+import gc
+import tracemalloc
+
 import pytest
+
 from scenario import Scenario
+from workload import Workload
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -12,3 +17,20 @@ def test_random_calls(seed):
 @pytest.mark.parametrize("seed", range(100, 106))
 def test_random_calls_on_each_backend(backend, seed):
     Scenario(seed, rows=8).run(50 if backend == "interpreter" else 200)
+
+
+def test_memory_stays_flat_over_a_long_run():
+    tracemalloc.start()
+    workload = Workload(device="cpu")
+
+    def held_after(rounds):
+        for _ in range(rounds):
+            workload.round(8)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    try:
+        settled, later = held_after(50), held_after(200)
+    finally:
+        tracemalloc.stop()
+    assert later - settled < 20_000

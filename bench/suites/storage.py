@@ -83,7 +83,16 @@ def _disk_jobs(folder: Path, size: int) -> Jobs:
             while file.readinto(chunk):
                 pass
 
-    return {WRITE: (partial(_empty, folder), write)} | _loads("disk: read", folder, read)
+    def keep() -> None:
+        with (folder / "bytes").open("rb", buffering=0) as file:
+            file.readinto(np.empty(size, np.uint8))
+
+    jobs: Jobs = {WRITE: (partial(_empty, folder), write)}
+    return (
+        jobs
+        | _loads("disk: read", folder, read)
+        | _loads("disk: read into new memory", folder, keep)
+    )
 
 
 def _our_jobs(folder: Path, ours: Any) -> Jobs:
