@@ -16,7 +16,6 @@ from gpubuf.fields import (
     BOUNDARY_FLAGS,
     MEANINGFUL,
     AnyField,
-    Image,
     Store,
     check_fields,
     check_store,
@@ -24,7 +23,7 @@ from gpubuf.fields import (
 from gpubuf.ledger import last_occurrences
 from gpubuf.memory import size_text
 from gpubuf.storage import Storage
-from gpubuf.summary import episodes_of, spread
+from gpubuf.summary import contents, counted
 from gpubuf_kernels.arrays import NUMPY_DTYPES, Array, arrays_of, to_tensor
 
 BLOCK_BYTES = 32 << 20
@@ -359,24 +358,7 @@ class Buffer:
         return checkpoint.from_snapshot, checkpoint.snapshot(self), {"extra": self.extra}
 
     def __repr__(self) -> str:
-        envs = f"{self.num_envs} env{'s' * (self.num_envs > 1)}"
-        lines = [
-            f"Buffer: {len(self):,} of {self.capacity:,} steps, {envs}, "
-            f"{size_text(self.nbytes)}, on {self.device}{', frozen' * self.frozen}"
-        ]
-        for name, field in self._fields.items():
-            kind = f"Image {field.layout}" if isinstance(field, Image) else str(field.dtype)[6:]
-            store = field.store or self.store
-            where = "" if store == "device" else f", in {store}"
-            if name in self.storage.compressed and len(self):
-                where += f", compressed {self.compression_ratio(name):.1f} times"
-            lines.append(f"  {name!r}: {kind} {list(field.shape)}{where}")
-        if self.ledger.episodic and len(self):
-            with self.backend.guard():
-                _, lengths, returns = episodes_of(self.storage)
-            lines.append(
-                f"  {len(lengths):,} episode{'s' * (len(lengths) > 1)}: {spread(lengths)} steps"
-            )
-            if returns is not None:
-                lines.append(f"  returns: {spread(returns)}")
-        return "\n".join(lines)
+        steps = f"{len(self):,} of {self.capacity:,} steps, {counted(self.num_envs, 'env')}"
+        place = f"{size_text(self.nbytes)}, on {self.device}{', frozen' * self.frozen}"
+        with self.backend.guard():
+            return "\n  ".join([f"Buffer: {steps}, {place}", *contents(self.storage, self.store)])

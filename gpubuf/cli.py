@@ -18,7 +18,7 @@ from gpubuf.datasets.dataset import Dataset
 from gpubuf.datasets.fitting import field_for
 from gpubuf.fields import AnyField, Image
 from gpubuf.memory import size_text
-from gpubuf.summary import episodes_of, spread
+from gpubuf.summary import counted, episodes_of, spread
 from gpubuf.work import progress
 from gpubuf_kernels.archive import budget_for
 from gpubuf_kernels.arrays import NUMPY
@@ -46,7 +46,7 @@ def open_dataset(args: argparse.Namespace) -> Subject:
     specs = dataset.specs(names.values())
     others = [name for name in dataset.available if name not in names]
     return Subject(
-        f"{dataset.format}, {len(dataset.files):,} file{'s' if dataset.files[1:] else ''}",
+        f"{dataset.format}, {counted(len(dataset.files), 'file')}",
         {name: field_for(specs[name]) for name in names},
         dataset.lengths,
         lambda keys, chosen: dataset.episodes({key: key for key in keys}, chosen),
@@ -73,11 +73,11 @@ def open_checkpoint(path: Path) -> Subject:
 
     envs, capacity = sum(b.num_envs for b in buffers), sum(b.capacity for b in buffers)
     return Subject(
-        f"gpubuf checkpoint, {ranks} rank{'s' * (ranks > 1)}",
+        f"gpubuf checkpoint, {counted(ranks, 'rank')}",
         buffers[0].fields,
         np.array([length for _, _, length in spans], int),
         episodes,
-        {"capacity": f"{capacity:,} steps in {envs:,} env{'s' * (envs > 1)}"},
+        {"capacity": f"{capacity:,} steps in {counted(envs, 'env')}"},
         envs,
     )
 

@@ -115,7 +115,7 @@ class CompressedColumn(Column):
         return self.backend.xp.asarray(floor)
 
     def live_units(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each env, the first unit of bytes that is still needed, and the next to be written."""
+        """For each env, the first unit that is still needed, and the next to be written."""
         oldest, head = self._xp.asarray(self.ledger.oldest), self._xp.asarray(self.ledger.head)
         first = archive.first_unit(self.source, oldest, head)
         return to_numpy(first), to_numpy(self.source.cursor).copy()

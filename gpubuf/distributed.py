@@ -121,7 +121,7 @@ def load(
         "rank": rank,
         "world_size": size,
     }
-    return _together(lambda: checkpoint.load(path, **options), group)  # type: ignore[arg-type]
+    return _together(lambda: checkpoint.load(path, **options), group)
 
 
 def _own(store: Any, group: Group) -> Any:
@@ -154,7 +154,7 @@ def _gathered(value: T, group: Group) -> list[T]:
 
 
 def _together(work: Callable[[], T], group: Group) -> T:
-    """Run work on every rank. If it fails on any, it raises on all, so that none is left waiting."""
+    """Run work on every rank. If it fails on any, it raises on all, so that none hangs."""
     try:
         result = work()
     except Exception as error:

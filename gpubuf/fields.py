@@ -161,7 +161,7 @@ def fields_of(step: Mapping[str, Any], *, images: str | Iterable[str] = ()) -> d
             if not isinstance(value, torch.Tensor | np.ndarray | np.generic):
                 value = np.asarray(value)
                 value = value.astype(np.float32) if value.dtype.kind == "f" else value
-            field = Field(tuple(value.shape), value.dtype)  # type: ignore[arg-type]
+            field = Field(tuple(value.shape), value.dtype)
             if name in frames and field.dtype != torch.uint8:
                 raise TypeError(f"an Image holds uint8, not {field.dtype}")
             fields[name] = image_of(field.shape) if name in frames else field

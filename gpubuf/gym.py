@@ -1,4 +1,4 @@
-"""Recording Gymnasium vector environments: `envs = Recorder(envs, Buffer(fields_for(envs), ...))`."""
+"""Recording Gymnasium vector environments."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -159,6 +159,8 @@ class Recorder(VectorWrapper):
                 raise ValueError(f"field {name!r} is {fields[name]}, and the env gives {space}")
         blank = fields.keys() - {leaf.name for leaf in self._observations}
         self._zeros = {name: self._constant(name, np.uint8(0)) for name in blank}
+        self._is_ale = type(getattr(envs, "unwrapped", envs)).__name__ == "AtariVectorEnv"
+        self._began: Any = -1  # the frame at which each of its games began
         self._seen: dict[str, Array] = {}  # the observations that the next action answers
         self._first: Array = None  # whether they begin an episode
         self._idle: Array = None  # whether they ended one, so that a reset comes next
@@ -189,6 +191,7 @@ class Recorder(VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         chosen = self._chosen(options or {})  # before the env, which may take the mask away
         observation, info = self.env.reset(seed=seed, options=options)
+        self._went_on(info)
         seen = self._arrays(self._observations, observation)
         xp = arrays_of(next(iter(seen.values())))
         chosen = xp.asarray(chosen)
@@ -241,6 +244,13 @@ class Recorder(VectorWrapper):
         xp = arrays_of(self._idle)
         terminated = xp.truth(xp.asarray(inputs.as_array("terminated", terminated))).reshape(-1)
         truncated = xp.truth(xp.asarray(inputs.as_array("truncated", truncated))).reshape(-1)
+        went_on = self._went_on(info)
+        if went_on is not None and self.mode is AutoresetMode.NEXT_STEP:
+            self._first, self._idle = self._first | (self._idle & went_on), self._idle & ~went_on
+        elif went_on is not None and "final_obs" in info:
+            final = info["final_obs"].copy()
+            final[went_on] = observation[went_on]
+            info = {"final_obs": final}
         before, idle, done = self._seen, self._idle, terminated | truncated
         results = {
             "reward": inputs.as_array("reward", reward),
@@ -272,6 +282,16 @@ class Recorder(VectorWrapper):
             step["is_last"] = self._shaped("is_last", done & ~terminated)
             self.buffer.add(step, mask=mask)
             self._close(before, terminated)
+
+    def _went_on(self, info: Any) -> np.ndarray | None:
+        """For ale-py's vector env, which games are the same as at the last call.
+
+        With `life_loss_info` it reports a termination and does not reset, unlike any other env.
+        """
+        if not self._is_ale or not isinstance(info, dict):
+            return None
+        began, self._began = self._began, info["frame_number"] - info["episode_frame_number"]
+        return began == self._began
 
     def _final(self, info: Any) -> dict[str, Array]:
         """The observations from before a reset in the same step, if the env gives them."""

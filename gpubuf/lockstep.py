@@ -17,7 +17,7 @@ THREADED_BYTES = 1 << 16
 
 
 class _Frames:
-    """A planar grid that takes interleaved frames. Transposing is slow, so large ones use threads."""
+    """A planar grid that takes interleaved frames. Large ones are transposed on all threads."""
 
     def __init__(self, grid: np.ndarray) -> None:
         self._grid = np.moveaxis(grid, 2, -1)

@@ -1,10 +1,12 @@
 """What a buffer holds, for people to read."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from gpubuf.fields import Image, Store
 from gpubuf.storage import Storage
 from gpubuf_kernels.arrays import NUMPY, to_numpy
 
@@ -45,3 +47,26 @@ def _totals(
 def spread(values: np.ndarray) -> str:
     parts = {"mean": values.mean(), "min": values.min(), "median": np.median(values)}
     return ", ".join(f"{name} {v:,.6g}" for name, v in (parts | {"max": values.max()}).items())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def contents(storage: Storage, store: Store) -> Iterator[str]:
+    """A line for each field, then the episodes. The caller holds the guard."""
+    filled = storage.ledger.count() > 0
+    for name, column in storage.columns.items():
+        field = column.field
+        kind = f"Image {field.layout}" if isinstance(field, Image) else str(field.dtype)
+        parts = [f"{name!r}: {kind.removeprefix('torch.')} {list(field.shape)}"]
+        if (field.store or store) != "device":
+            parts.append(f"in {field.store or store}")
+        if name in storage.compressed and filled:
+            parts.append(f"compressed {storage.compressed[name].ratio():.1f} times")
+        yield ", ".join(parts)
+    if storage.ledger.episodic and filled:
+        _, lengths, returns = episodes_of(storage)
+        yield f"{counted(len(lengths), 'episode')}: {spread(lengths)} steps"
+        if returns is not None:
+            yield f"returns: {spread(returns)}"

@@ -217,7 +217,8 @@ for _ in sys.stdin:  # each line starts a saver, and spares it the imports
     print(os.getpid(), flush=True)
     while True:
         newest = int(buffer.steps()["step"][-1])
-        buffer.extend({"step": np.arange(newest + 1, newest + 1501), "env": np.zeros(1500, int)}, env=0)
+        steps = np.arange(newest + 1, newest + 1501)
+        buffer.extend({"step": steps, "env": steps}, env=0)
         ids = buffer.steps(keys=["id"])["id"]
         buffer.update(ids, {"env": np.full(len(ids), newest + 1500)})
         buffer.save(sys.argv[1])

@@ -239,3 +239,17 @@ def test_infos_as_a_list():
     recorder, buffer = record(gym.wrappers.vector.DictInfoToList(envs))
     run(recorder, lambda _: envs.action_space.sample(), 2)
     assert column(buffer, 1, "body/0") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_lost_atari_life_loses_no_step(mode):
+    from ale_py.vector_env import AtariVectorEnv
+
+    envs = AtariVectorEnv("breakout", 1, autoreset_mode=mode, life_loss_info=True, stack_num=1)
+    recorder, buffer = record(envs)
+    seen = [recorder.reset(seed=0)[0]] + [recorder.step(np.ones(1, int))[0] for _ in range(60)]
+    steps = {key: value.cpu().numpy() for key, value in buffer.steps().items()}
+    (finals,) = steps["is_last"].nonzero()
+    assert len(finals) == steps["terminated"].sum() == 2
+    assert np.array_equal(steps["obs"][~steps["is_last"]], np.concatenate(seen[:60]))
+    assert np.array_equal(steps["obs"][finals], steps["obs"][finals + 1])

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 USE = """
 import os, gpubuf, gpubuf_kernels
-assert all(module.__file__.startswith(os.environ["PYTHONPATH"]) for module in (gpubuf, gpubuf_kernels))
+assert all(m.__file__.startswith(os.environ["PYTHONPATH"]) for m in (gpubuf, gpubuf_kernels))
 buffer = gpubuf.Buffer({"x": gpubuf.Field()}, 4)
 buffer.add({"x": [3]})
 buffer.save("saved")

@@ -45,7 +45,11 @@ def test_a_field_on_disk_has_a_file_while_its_buffer_lives(tmp_path):
 
 
 def test_the_rings_of_a_killed_process_are_reclaimed(tmp_path):
-    code = "import gpubuf, os, pathlib; b = gpubuf.Buffer({'x': gpubuf.Field()}, 9, store=pathlib.Path()); os._exit(0)"
+    code = (
+        "import gpubuf, os, pathlib\n"
+        "buffer = gpubuf.Buffer({'x': gpubuf.Field()}, 9, store=pathlib.Path())\n"
+        "os._exit(0)"
+    )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     (left,) = tmp_path.iterdir()
     buffer = Buffer({"x": Field()}, 9, store=tmp_path)

@@ -74,7 +74,7 @@ class Folder:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Keep other savers out. Before and after, remove the chunks that the manifest does not name."""
+        """Keep other savers out. Before and after, remove chunks that the manifest lacks."""
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / "gpubuf.lock"):
             self._sweep()

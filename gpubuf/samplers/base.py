@@ -238,10 +238,10 @@ class Sampler:
         with self._backend.guard():
             state = {"random": to_tensor(self._stream.state).to("cpu", copy=True)}
             if self.selector is None:
-                return state | {"selector": None, "selector_state": {}}  # type: ignore[dict-item]
+                return state | {"selector": None, "selector_state": {}}
             self._starts.refresh()
             name = type(self.selector).__name__
-            return state | {"selector": name, "selector_state": self.selector.state_dict()}  # type: ignore[dict-item]
+            return state | {"selector": name, "selector_state": self.selector.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on as the sampler that gave `state` would, over a buffer that holds the same steps."""

@@ -77,7 +77,7 @@ class Hindsight(Transitions):
         goals = self._delivery(self.desired)[0].stack - 1 if self._goal_outputs else 0
         return max(super()._history(role), goals)
 
-    def _begin(self, *args: Any) -> None:  # type: ignore[override]
+    def _begin(self, *args: Any) -> None:
         self._compute("relabelled", Output(torch.bool))
         self._goal_form, self._goal_output = self._delivery(self.desired)
         super()._begin(*args)

@@ -1,7 +1,7 @@
 """Rows of several samplers in one batch."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate, combinations
+from itertools import accumulate, combinations, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ class Mix:
         return tuple(arguments.integer("each count", count, 0) for count in counts)
 
     def sample(self, *counts: int, out: Batch | None = None) -> Batch:
-        """Draw `counts[i]` rows from sampler i. `out` is an earlier batch of that size to refill."""
+        """Draw `counts[i]` rows from sampler i. `out` is an earlier batch to refill."""
         counts = self._check(counts)
         if not (total := sum(counts)):
             raise ValueError("Mix needs at least one row, and every count is 0")
@@ -108,7 +108,7 @@ class Mix:
             centres = [(xp.cast(xp.arange(n), torch.float64) + 0.5) / max(n, 1) for n in counts]
             order = xp.argsort(xp.concatenate(centres))
             source, rows = source[order], xp.argsort(order)
-            spans = zip(offsets, offsets[1:], strict=False)
+            spans = pairwise(offsets)
             places = [Placement(total, 0, xp.copy(rows[start:stop])) for start, stop in spans]
         seating = Seating(counts, places, source)
         if not capturing:

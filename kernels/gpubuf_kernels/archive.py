@@ -48,7 +48,7 @@ class Archive(NamedTuple):
     """All state. Allocate zeros as `layout` says; only `data` may lie on another device."""
 
     data: Array
-    index: Array  # type: ignore[assignment]  # hides tuple.index
+    index: Array  # hides tuple.index
     cursor: Array
     geometry: Geometry
 

@@ -178,10 +178,10 @@ class TorchArrays:
         return to_tensor(array).to(self.device)
 
     def empty(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
-        return torch.empty(shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def zeros(self, shape: Shape, dtype: torch.dtype = torch.int64) -> Array:
-        return torch.zeros(shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def full(self, value: float, dtype: torch.dtype) -> Array:
         return torch.full((), value, dtype=dtype, device=self.device)

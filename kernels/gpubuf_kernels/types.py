@@ -41,7 +41,7 @@ class Member(NamedTuple):
 
 
 Read = tuple[Any, Array, Array, Form]
-"""Source (rows, a member or an archive), ids `[outer, B, inner, stack]`, a contiguous output, and form."""
+"""Rows, a member or an archive; ids `[outer, B, inner, stack]`; a contiguous output; its form."""
 
 Write = tuple[Array, Array]
 """Ring `[capacity, ...]` and values `[L, n, ...]`."""

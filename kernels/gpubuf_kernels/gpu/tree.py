@@ -105,7 +105,7 @@ def _draw_kernel(nodes, bits, out, count: tl.int64, LEVELS: tl.constexpr, ROWS: 
         weights = tl.load(nodes + LEVELS[level] + node[:, None] * FANOUT + child)
         number = tl.load(bits + level * count + row, row < count, 0)
         target = number.to(tl.float64) * UNIT * tl.sum(weights, 1)
-        # A parallel scan rounds each sum its own way, so children of weight 0 are ruled out by name.
+        # A parallel scan rounds each sum its own way, so it could land on a weight of 0.
         past = (tl.cumsum(weights, 1) > target[:, None]) & (weights > 0)
         final = tl.max(tl.where(weights > 0, child, 0), 1)
         node = node * FANOUT + tl.minimum(tl.min(tl.where(past, child, FANOUT), 1), final)

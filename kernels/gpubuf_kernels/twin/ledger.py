@@ -111,7 +111,7 @@ def enqueue(cursors: Cursors, queue: Queue, terminated: Array, origin: int, rule
 
 
 def _judgeable(cursors: Cursors, rule: Rule, capacity: int) -> tuple[Array, Array]:
-    """Each env's range of steps that have their history, and whose validity can no longer change."""
+    """Each env's range of steps that have their history, and whose validity is settled."""
     head, low, closed, episode, episode_of, bounds = cursors
     xp, envs = arrays_of(head), len(head)
     if rule.back:
