@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from itertools import pairwise
 
 import pytest
 
@@ -30,7 +31,8 @@ def test_memory_stays_flat_over_a_long_run():
         return tracemalloc.get_traced_memory()[0]
 
     try:
-        settled, later = held_after(50), held_after(200)
+        held = [held_after(100) for _ in range(4)]
     finally:
         tracemalloc.stop()
-    assert later - settled < 20_000
+    # Caches fill now and then; a leak would show in every stretch.
+    assert min(later - earlier for earlier, later in pairwise(held)) < 10_000

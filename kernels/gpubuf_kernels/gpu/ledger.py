@@ -44,7 +44,7 @@ def _advance_kernel(
     head = tl.load(heads + env)
     floor = tl.maximum(tl.load(oldest + env), head + length * ENVS - CAPACITY)
     if episode_of is not None:
-        was_closed = tl.load(closed + env) != 0
+        was_closed = tl.load(closed + env).to(tl.int32)
         episode = tl.load(episodes + env)
         done = tl.zeros((), tl.int64)
         while done < length:
@@ -52,7 +52,7 @@ def _advance_kernel(
             inside, followed = time < length, time + 1 < length
             at = time * lanes + lane
             opens = _flags(first, at, inside) | _flags(last, at - lanes, inside & (time > 0))
-            opens |= (time == 0) & was_closed
+            opens |= tl.where(time == 0, was_closed, 0) != 0
             ends = _flags(last, at, inside) | _flags(first, at + lanes, followed) | ~followed
             rows = (episode + tl.cumsum(opens.to(tl.int64), 0) * ENVS) % CAPACITY
             ids = head + time * ENVS

@@ -98,7 +98,7 @@ def _decoded(program, data, index, ids, step, element, live, JOB: tl.constexpr):
             owner = tl.load(ids + program // T.parts)
         channel, pixel = column % F.width // G.pixels, column % G.pixels
         runs = decode_runs(
-            data, index, tl.maximum(owner, 0), channel, pixel, inside & (owner >= 0), G
+            data, index, tl.maximum(owner, 0), channel, pixel, tl.where(inside, owner, -1) >= 0, G
         )
         value = tl.reshape(runs, (1, T.block))
     else:
@@ -198,15 +198,18 @@ def gather(reads: Sequence[Read], place: Placement | None = None) -> None:
     _gather_kernel[(programs,)](sources, indexes, ids, outs, places, batch, total, offset, jobs)
 
 
-class _Ring(NamedTuple):
+class _Writing(NamedTuple):
+    """One job of a scatter."""
+
     capacity: int
     width: int
     channels: int  # unless 0, the values are interleaved and the ring is planar
+    tiling: Tiling
 
 
 @triton.jit
-def _write(program, ring, values, ids, mask, count, length, envs, R: tl.constexpr, T: tl.constexpr):
-    row, column, programs = _tile(program, count * length, T)
+def _write(program, ring, values, ids, mask, count, length, envs, R: tl.constexpr):
+    row, column, programs = _tile(program, count * length, R.tiling)
     if (program >= 0) & (program < programs):
         present = row < count * length
         time = row // count
@@ -233,21 +236,18 @@ def _scatter_kernel(
     count: tl.int64,
     length: tl.int64,
     envs: tl.int64,
-    RINGS: tl.constexpr,
-    TILINGS: tl.constexpr,
+    JOBS: tl.constexpr,
 ):
     program = tl.program_id(0).to(tl.int64)
     for j in tl.static_range(len(rings)):
-        program = _write(
-            program, rings[j], values[j], ids, mask, count, length, envs, RINGS[j], TILINGS[j]
-        )
+        program = _write(program, rings[j], values[j], ids, mask, count, length, envs, JOBS[j])
 
 
 def scatter(
     writes: Sequence[Write], ids: torch.Tensor, envs: int, mask: torch.Tensor | None = None
 ) -> None:
     length, count = writes[0][1].shape[:2]
-    rings, arrays, layouts = [], [], []
+    rings, arrays, jobs = [], [], []
     for ring, values in writes:
         channels = 0
         if not values.is_contiguous():
@@ -257,17 +257,9 @@ def scatter(
                 values = values.contiguous()
         rings.append(ring)
         arrays.append(values)
-        layouts.append(_Ring(len(ring), prod(ring.shape[1:]), channels))
-    tilings = tuple(_tiling(layout.width) for layout in layouts)
-    programs = sum(tiling.programs(length * count) for tiling in tilings)
+        capacity, *shape = ring.shape
+        jobs.append(_Writing(capacity, prod(shape), channels, _tiling(prod(shape))))
+    programs = sum(job.tiling.programs(length * count) for job in jobs)
     _scatter_kernel[(programs,)](
-        tuple(rings),
-        tuple(arrays),
-        ids,
-        mask,
-        count,
-        length,
-        envs,
-        constant(tuple(layouts)),
-        constant(tilings),
+        tuple(rings), tuple(arrays), ids, mask, count, length, envs, constant(tuple(jobs))
     )
