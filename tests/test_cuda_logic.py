@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from builders import count_on, counting
 
 import gpubuf.backend
+from builders import count_on, counting
 from gpubuf import Mix, Shuffled, Windows, memory
 
 
