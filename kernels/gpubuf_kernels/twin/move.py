@@ -1,6 +1,6 @@
 """Moving rows out of rings and into them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,52 +84,57 @@ def _gather_frames(
     # Half floats are computed in float32 and rounded once.
     exact = torch.promote_types(frames.dtype, torch.float32) if form.divisor else frames.dtype
     direct = targets is None and exact == frames.dtype
-    if direct and not (
-        form.divisor or form.interleave or form.padded or isinstance(source, Archive)
-    ):
-        return _fetch(source, ids.reshape(-1), frames[: len(ids)], form)
+    compressed, fetch = isinstance(source, Archive), _fetcher(source, ids.reshape(-1), form)
+    if direct and not (form.divisor or form.interleave or form.padded or compressed):
+        return fetch(slice(None), frames[: len(ids)].view(-1, form.width))
 
-    elements = CHUNK_ELEMENTS * torch.get_num_threads() * (4 if isinstance(source, Archive) else 1)
+    elements = CHUNK_ELEMENTS * torch.get_num_threads() * (4 if compressed else 1)
     chunk = min(len(ids), max(1, elements // (planes * pixels)))
-    planar = frames.new_empty((chunk, planes, pixels), dtype=torch.uint8)
-    scratch = frames.new_empty((chunk, *shape), dtype=exact)
+    fetched = frames.new_empty((chunk * form.stack, form.width), dtype=torch.uint8)
+    planar, work = (
+        fetched.view(chunk, planes, pixels),
+        frames.new_empty((chunk, *shape), dtype=exact),
+    )
     # Given a plain number, CUDA would multiply by its reciprocal and round differently.
     divisor = frames.new_full((), form.divisor, dtype=exact)
     for start in range(0, len(ids), chunk):
-        part = ids[start : start + chunk]
-        span = slice(start, start + len(part))
-        raw, work = planar[: len(part)], scratch[: len(part)]
-        _fetch(source, part.reshape(-1), raw, form)
+        stop = min(start + chunk, len(ids))
+        if (rows := stop - start) < chunk:
+            fetched, planar, work = fetched[: rows * form.stack], planar[:rows], work[:rows]
+        fetch(slice(start * form.stack, stop * form.stack), fetched)
         # The output is written once, by the last step that the form needs.
-        result = frames[span] if direct else work
-        _arrange(raw, work if form.divisor else result, form.interleave)
+        result = frames[start:stop] if direct else work
+        _arrange(planar, work if form.divisor else result, form.interleave)
         if form.shift:
             torch.add(work.div_(divisor), form.shift, out=result)
         elif form.divisor:
             torch.div(work, divisor, out=result)
         if form.padded:
-            result.index_fill_(0, to_tensor(xp.nonzero(part[:, 0] < 0)), 0)
+            result.index_fill_(0, to_tensor(xp.nonzero(ids[start:stop, 0] < 0)), 0)
         if targets is not None:
-            frames.index_copy_(0, targets[span], work.to(frames.dtype))
+            frames.index_copy_(0, targets[start:stop], work.to(frames.dtype))
         elif not direct:
-            frames[span] = work
+            frames[start:stop] = work
 
 
-def _fetch(source: Any, ids: Array, out: torch.Tensor, form: Form) -> None:
-    """Planar bytes. Padding gets some frame or none, for the caller to zero."""
+def _fetcher(source: Any, ids: Array, form: Form) -> Callable[[slice, torch.Tensor], Any]:
+    """A function that puts the frames of a slice of the ids into uint8 [n, width].
+
+    Padding gets some frame or none, for the caller to zero.
+    """
     xp = arrays_of(ids)
     if isinstance(source, Archive):
-        frames = xp.asarray(out.view(len(ids), form.channels, -1))
-        if not form.padded:
-            decode(source, ids, frames)
-        elif (live := ids.max()) >= 0:
-            decode(source, xp.where(ids < 0, live, ids), frames)
-        return
-    rows, frames = ids % len(source), out.view(len(ids), *source.shape[1:])
-    if isinstance(source, np.ndarray | torch.Tensor):
-        torch.index_select(to_tensor(source), 0, to_tensor(rows), out=frames)  # on all threads
-    else:
-        xp.take(source, rows, xp.asarray(frames))
+        if form.padded:
+            ids = xp.where(ids < 0, ids.max(), ids)
+        if ids[0] < 0:
+            return lambda part, out: None
+        shape = -1, form.channels, form.width // form.channels
+        return lambda part, out: decode(source, ids[part], xp.asarray(out.view(shape)))
+    rows = ids % len(source)
+    if not isinstance(source, np.ndarray | torch.Tensor):
+        return lambda part, out: xp.take(source, rows[part], xp.asarray(out))
+    table, index = to_tensor(source).view(len(source), -1), to_tensor(rows)
+    return lambda part, out: torch.index_select(table, 0, index[part], out=out)  # on all threads
 
 
 def _arrange(planar: torch.Tensor, out: torch.Tensor, interleave: bool) -> None:
