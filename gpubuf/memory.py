@@ -8,6 +8,7 @@ import sys
 import uuid
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -22,6 +23,7 @@ from gpubuf_kernels.arrays import NUMPY, NUMPY_DTYPES, Array, to_tensor
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 RING_NAME = re.compile(r"[0-9a-f]{32}\.ring")
+_to_unpin: list[tuple[np.ndarray, torch.device]] = []
 
 
 class Need(NamedTuple):
@@ -137,6 +139,8 @@ def _pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     pages = block[-block.ctypes.data % mmap.PAGESIZE :][:nbytes]
     portable_and_mapped = 3
     if int(torch.cuda.cudart().cudaHostRegister(pages.ctypes.data, nbytes, portable_and_mapped)):
+        with suppress(RuntimeError):  # CUDA would report the failure again at the next launch
+            torch.ones(1, device=device)
         raise MemoryError(f"CUDA could not pin {size_text(nbytes)} of host memory")
     rows = pages.view(NUMPY_DTYPES[dtype]).reshape(shape)
     ring = to_tensor(rows)
@@ -145,6 +149,11 @@ def _pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 
 
 def _unpin(pages: np.ndarray, device: torch.device, owner: int) -> None:
-    if os.getpid() == owner:
+    if os.getpid() != owner:
+        return
+    _to_unpin.append((pages, device))
+    # Waiting would ruin a graph's capture, so then the pages go with the next ones.
+    while _to_unpin and not torch.cuda.is_current_stream_capturing():
+        pages, device = _to_unpin.pop()
         torch.cuda.synchronize(device)  # a kernel may still be reading
         torch.cuda.cudart().cudaHostUnregister(pages.ctypes.data)

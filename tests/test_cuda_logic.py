@@ -11,7 +11,7 @@ import torch
 
 import gpubuf.backend
 from builders import count_on, counting
-from gpubuf import Mix, Shuffled, Windows, memory
+from gpubuf import Mix, Prioritized, Shuffled, Windows, memory
 
 
 @pytest.fixture
@@ -70,7 +70,8 @@ def test_what_a_replay_could_not_repeat_is_refused(cuda, tmp_path):
         Windows(counting(3, 5, store=tmp_path), 2),
         Windows(buffer, 2, select=Shuffled()),
     )
-    cold = Windows(buffer, 2)
+    cold, unweighed = Windows(buffer, 2), Windows(buffer, 2, select=Prioritized())
+    assert unweighed.ready()
     on_disk.sample(1), shuffled.sample(1)
     cuda.capturing = True
     for call, reason in (
@@ -78,6 +79,7 @@ def test_what_a_replay_could_not_repeat_is_refused(cuda, tmp_path):
         (lambda: on_disk.sample(1), "on disk"),
         (lambda: shuffled.sample(1), "Shuffled"),
         (lambda: cold.sample(1), "once beforehand"),
+        (lambda: unweighed.sample(1), "once beforehand"),
     ):
         with pytest.raises(RuntimeError, match=f"cannot be captured.*{reason}"):
             call()

@@ -40,6 +40,9 @@ class Weighted(Selector):
         starts = self._starts
         starts.refresh()
         if self._version == -1:
+            starts.backend.refuse_capture(
+                "its first call resets the weights, so sample once beforehand"
+            )
             self._seen[:] = starts.begin
         if self._version != starts.ledger.version or starts.backend.graphed:
             follow = starts.backend.kernels.tree_follow
