@@ -22,6 +22,15 @@ MEANINGFUL = (*BOUNDARY_FLAGS, *OUTCOMES, "action", "truncated")
 """The fields that are not observations."""
 
 
+def observation_name(key: str) -> str:
+    """One of several observations keeps its name, unless that means something else."""
+    return f"obs/{key}" if key in (*MEANINGFUL, "id") else key
+
+
+def squeezed(shape: Iterable[int]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
 def check_store(store: Any) -> Store:
     if isinstance(store, os.PathLike):
         return Path(store).expanduser()

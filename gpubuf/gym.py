@@ -8,7 +8,7 @@ import torch
 
 from gpubuf import arguments, inputs
 from gpubuf.buffer import Buffer
-from gpubuf.fields import MEANINGFUL, AnyField, Field, image_of
+from gpubuf.fields import AnyField, Field, image_of, observation_name, squeezed
 from gpubuf_kernels.arrays import NUMPY, Array, arrays_of
 
 try:
@@ -58,9 +58,7 @@ def _leaves(envs: Any) -> tuple[list[Leaf], list[Leaf]]:
 
     space = envs.single_observation_space
     observations = named(space, "obs") if isinstance(space, ARRAY_SPACES) else named(space)
-    for index, leaf in enumerate(observations):
-        if leaf.name in MEANINGFUL:  # as the readers name it
-            observations[index] = leaf._replace(name=f"obs/{leaf.name}")
+    observations = [leaf._replace(name=observation_name(leaf.name)) for leaf in observations]
     return observations, named(envs.single_action_space, "action")
 
 
@@ -155,7 +153,7 @@ class Recorder(VectorWrapper):
         if "is_last" not in fields or not self._observations:
             raise ValueError("the buffer needs an 'is_last' field and an observation")
         for name, _, space in self._observations + self._actions:
-            if [n for n in space.shape if n > 1] != [n for n in fields[name].shape if n > 1]:
+            if squeezed(space.shape) != squeezed(fields[name].shape):
                 raise ValueError(f"field {name!r} is {fields[name]}, and the env gives {space}")
         blank = fields.keys() - {leaf.name for leaf in self._observations}
         self._zeros = {name: self._constant(name, np.uint8(0)) for name in blank}
@@ -184,7 +182,7 @@ class Recorder(VectorWrapper):
     def _shaped(self, name: str, array: Array) -> Array:
         """Axes of size 1 may differ from the field's. Anything else is for `add` to refuse."""
         shape = self._shapes[name]
-        if array.shape == shape or [n for n in array.shape if n > 1] != [n for n in shape if n > 1]:
+        if array.shape == shape or squeezed(array.shape) != squeezed(shape):
             return array
         return array.reshape(shape)
 

@@ -253,3 +253,9 @@ def test_a_lost_atari_life_loses_no_step(mode):
     assert len(finals) == steps["terminated"].sum() == 2
     assert np.array_equal(steps["obs"][~steps["is_last"]], np.concatenate(seen[:60]))
     assert np.array_equal(steps["obs"][finals], steps["obs"][finals + 1])
+
+
+def test_observations_named_like_results_get_the_readers_names():
+    envs = Simulator(None, "cpu")
+    envs.single_observation_space = spaces.Dict(id=spaces.Discrete(3), reward=spaces.Discrete(3))
+    assert list(fields_for(envs))[:2] == ["obs/id", "obs/reward"]

@@ -247,3 +247,14 @@ def test_a_users_outputs_are_checked():
     assert sampler.sample(1)["label"].tolist() == [1]
     with pytest.raises(TypeError, match=r"Labelled\.describe"):
         sampler.sample(2)
+
+
+def test_a_users_selector_can_test_ids_and_draw_numbers():
+    class SometimesLater(Selector):
+        def draw(self, count):
+            oldest = self.all_starts().min().expand(count)
+            assert self.is_valid(oldest).all() and not self.is_valid(oldest - 1).any()
+            return oldest + (self.random(count) < 0.25)
+
+    sampler = Windows(counting(9, 5), 2, select=SometimesLater(), seed=0)
+    assert_frequencies(starts(sampler), {4: 3, 5: 1})

@@ -10,21 +10,21 @@ from typing import Literal
 
 import numpy as np
 
-from gpubuf.datasets.columns import Column, File, squeezed
+from gpubuf.datasets.columns import Column, File
 from gpubuf.datasets.table import Columns, check_numeric, check_rows
 from gpubuf.errors import FormatError
+from gpubuf.fields import observation_name, squeezed
 
 Steps = dict[str, np.ndarray]
 
 FLAGS = ("terminated", "truncated", "is_first", "is_last")
-RESERVED = (*FLAGS, "action", "reward", "discount", "id")
 
 
 def name_observations(columns: Columns) -> Columns:
     """A single observation is "obs". Several keep their names, unless those mean something else."""
     if len(columns) == 1:
         return {"obs": next(iter(columns.values()))}
-    return {f"obs/{key}" if key in RESERVED else key: column for key, column in columns.items()}
+    return {observation_name(key): column for key, column in columns.items()}
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpubuf.errors import FormatError
+from gpubuf.fields import squeezed
 from gpubuf.work import in_parallel
 
 Shape = tuple[int, ...]
@@ -48,10 +49,6 @@ def slices(rows: int, row_bytes: int, limit: int = SLICE_BYTES) -> Iterator[slic
     """Cut `rows` rows into slices of about `limit` bytes."""
     step = max(1, limit // max(1, row_bytes))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 class File:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpubuf.datasets.columns import NUMERIC, squeezed
+from gpubuf.datasets.columns import NUMERIC
 from gpubuf.datasets.dataset import not_bytes
 from gpubuf.datasets.stream import Spec
 from gpubuf.errors import FormatError
-from gpubuf.fields import AnyField, Field, Image
+from gpubuf.fields import AnyField, Field, Image, squeezed
 from gpubuf_kernels.arrays import NUMPY_DTYPES, TORCH_DTYPES
 
 

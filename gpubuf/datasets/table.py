@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from gpubuf.datasets.columns import NUMERIC, Column, File, concatenate, slices, squeezed
+from gpubuf.datasets.columns import NUMERIC, Column, File, concatenate, slices
 from gpubuf.errors import FormatError
+from gpubuf.fields import squeezed
 
 Columns = dict[str, Column]
 

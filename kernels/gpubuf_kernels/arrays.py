@@ -1,6 +1,6 @@
 """One vocabulary over NumPy and torch, so that index arithmetic is written once.
 
-On the CPU, state lives in NumPy arrays, whose calls cost a third of torch's; on a GPU it lives in
+On the CPU, state lives in NumPy arrays, whose calls cost less than torch's; on a GPU it lives in
 tensors. Operators, indexing and most methods already agree. This module holds what does not.
 Dtypes are always named by torch.
 """
