@@ -4,7 +4,7 @@ from gpubuf.buffer import Buffer
 from gpubuf.datasets import read, read_episodes
 from gpubuf.errors import FormatError, NotReady
 from gpubuf.fields import Field, Image, fields_of
-from gpubuf.samplers import Hindsight, Mix, Pixels, Transitions, Windows
+from gpubuf.samplers import Clips, Hindsight, Mix, Pixels, Transitions, Windows
 from gpubuf.selectors import (
     ByEpisode,
     OnlineFirst,
@@ -19,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Buffer",
     "ByEpisode",
+    "Clips",
     "Field",
     "FormatError",
     "Hindsight",

@@ -1,5 +1,6 @@
 """Checks of plain arguments, with errors that name them."""
 
+import difflib
 import math
 import operator
 from collections.abc import Collection, Iterable
@@ -36,13 +37,19 @@ def _check_range(name: str, number: float, least: float, most: float) -> None:
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     if not any(value == option for option in options):
-        raise ValueError(f"{name} must be one of {list(options)}, not {value!r}")
+        raise ValueError(f"{name} must be one of {list(options)}, not {value!r}{hint(value, options)}")
     return value
+
+
+def hint(wrong: Any, known: Iterable[Any]) -> str:
+    """The end of an error message that names the nearest choice, if one is near."""
+    near = difflib.get_close_matches(str(wrong), [str(name) for name in known], 1)
+    return f". Did you mean {near[0]!r}?" if near else ""
 
 
 def names(name: str, value: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
     """One field's name or several, without repeats."""
     chosen = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
     if unknown := [key for key in chosen if key not in known]:
-        raise ValueError(f"{name} names the unknown fields {unknown}; there are {list(known)}")
+        raise ValueError(f"{name} names the unknown fields {unknown}; there are {list(known)}{hint(unknown[0], known)}")
     return chosen

@@ -1,17 +1,23 @@
 """The buffer as users call it: checks each call, then hands it to the storage."""
 
 import os
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from gpubuf import arguments, backend, inputs
-from gpubuf.errors import NotReady
+from gpubuf import arguments, checkpoint
+from gpubuf._store import choice, episodes, inputs, signals, summary
+from gpubuf._store.device import Array
+from gpubuf._store.memory import size_text
+from gpubuf._store.storage import Storage
+from gpubuf._store.transfer import transfer
+from gpubuf.checkpoint.snapshot import from_snapshot, snapshot
 from gpubuf.fields import (
     BOUNDARY_FLAGS,
     MEANINGFUL,
@@ -20,20 +26,18 @@ from gpubuf.fields import (
     check_fields,
     check_store,
 )
-from gpubuf.ledger import last_occurrences
-from gpubuf.memory import size_text
-from gpubuf.storage import Storage
-from gpubuf.summary import contents, counted
-from gpubuf_kernels.arrays import NUMPY_DTYPES, Array, arrays_of, to_tensor
 
-BLOCK_BYTES = 32 << 20
-"""Long jobs work on this much at a time."""
-
-MASK, FINAL = "(mask)", "(final) "
+DeviceName: TypeAlias = torch.device | str | int | None
 
 
 class Buffer:
     """A ring of `capacity // num_envs` steps for each env, each with its own cursor.
+
+    >>> buffer = Buffer({"x": Field()}, capacity=4, num_envs=2)
+    >>> for time in range(3):
+    ...     buffer.add({"x": [time, 10 + time]})
+    >>> buffer.steps(env=1)["x"].tolist()
+    [11.0, 12.0]
 
     Args:
         fields: what each step holds, by name.
@@ -48,35 +52,20 @@ class Buffer:
         capacity: int,
         *,
         num_envs: int = 1,
-        device: torch.device | str | int | None = None,
+        device: DeviceName = None,
         store: Store = "device",
     ) -> None:
-        self._build(fields, capacity, num_envs, device, store)
-
-    def _build(
-        self, fields: Any, capacity: int, envs: int, device: Any, store: Store, **restored: Any
-    ) -> None:
-        self._fields = check_fields(fields)
-        envs = arguments.integer("num_envs", envs, 1)
-        self._capacity = arguments.integer("capacity", capacity, 1)
-        if self._capacity < envs:
+        fields, store = check_fields(fields), check_store(store)
+        envs = arguments.integer("num_envs", num_envs, 1)
+        if (capacity := arguments.integer("capacity", capacity, 1)) < envs:
             raise ValueError(f"capacity={capacity} is less than one step for each of {envs} envs")
-        self.store = check_store(store)
-        self.frozen = False
-        self.extra: Any = None  # what was saved with a loaded buffer
-        self.backend = backend.backend_for(device)
-        rows = self._capacity // envs * envs
-        with self.backend.guard():
-            self.storage = Storage(self._fields, envs, rows, self.store, self.backend, **restored)
-        self.ledger = self.storage.ledger
-        # Taken before the guard by all that changes steps. A save holds it, and sampling goes on.
-        self.writing = threading.RLock()
-        self.saves: dict[Path, Any] = {}  # the checkpoints that a later save can build on
-        self._expected = [
-            (name, (envs, *field.shape), NUMPY_DTYPES[field.dtype], f"field {name!r}")
-            for name, field in self._fields.items()
-        ]
-        self._blanks: dict[str, Array] = {}
+        self._adopt(Storage(fields, envs, capacity, store, choice.device_for(device)))
+
+    def _adopt(self, storage: Storage) -> "Buffer":
+        self._storage, self._device, self._fields = storage, storage.device, storage.fields
+        self._check_step = inputs.StepCheck(storage.fields, storage.ledger.envs, storage.device)
+        self._table: tuple[int, episodes.Episodes] | None = None  # after so many changes
+        return self
 
     @property
     def fields(self) -> Mapping[str, AnyField]:
@@ -84,24 +73,46 @@ class Buffer:
 
     @property
     def capacity(self) -> int:
-        return self._capacity
+        return self._storage.capacity
 
     @property
     def num_envs(self) -> int:
-        return self.ledger.envs
+        return self._storage.ledger.envs
 
     @property
     def device(self) -> torch.device:
-        return self.backend.device
+        return self._device.target
+
+    @property
+    def store(self) -> Store:
+        return self._storage.store
 
     @property
     def nbytes(self) -> int:
         """Bytes reserved for the steps and their index, in all stores."""
-        return self.storage.nbytes
+        return self._storage.nbytes
+
+    @property
+    def frozen(self) -> bool:
+        """While this is true, `add`, `extend` and `clear` raise."""
+        return self._device.frozen
+
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        self._device.frozen = bool(value)
+
+    @property
+    def extra(self) -> Any:
+        """The trainer's state that was last saved or loaded with this buffer."""
+        return self._storage.extra
+
+    @extra.setter
+    def extra(self, value: Any) -> None:
+        self._storage.extra = value
 
     def __len__(self) -> int:
-        with self.backend.guard():
-            return self.ledger.count()
+        with self._device.lock, self._device:
+            return int(self._storage.ledger.lengths().sum())
 
     def add(
         self, step: Mapping[str, Any], *, mask: Any = None, final: Mapping[str, Any] | None = None
@@ -116,249 +127,297 @@ class Buffer:
         """
         values = self._check_step(step)
         if mask is not None:
-            values[MASK] = self._check_mask(mask)
-        finals = None if final is None else self._check_final(final, values.get("is_last"))
-        with self.writing:
-            lockstep = self.storage.lockstep
-            if lockstep is not None and mask is None and not finals and not self.frozen:
-                with self.backend.lock:
-                    if lockstep.write(values, 1):
-                        return
-            with self.backend.guard():
-                self._refuse_if_frozen()
-                if finals:
-                    self._add_with_final(values, finals)
-                else:
-                    values = self.backend.upload(values)
-                    self.storage.append(values, 1, None, values.pop(MASK, None))
-
-    def _check_step(self, step: Any) -> dict[str, Array]:
-        """`_check`, with the least work for the usual values: arrays that need no cast."""
-        if type(step) is not dict or step.keys() != self._fields.keys():
-            step = inputs.by_field(step, self._fields, complete=True)
-        values = step.copy()
-        for name, shape, dtype, label in self._expected:
-            value = values[name]
-            if type(value) is torch.Tensor and value.is_cpu:
-                value = values[name] = inputs.as_array(label, value)
-            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
-                values[name] = inputs.check(
-                    label, value, self._fields[name], shape[:1], self.backend, "num_envs"
-                )
-        return values
+            mask = self._check_mask(mask)
+        if final is not None:
+            final = self._check_final(final, values, (self.num_envs,), "num_envs")
+        self._storage.append(values, None, None, mask, final)
 
     def _check(self, values: Any, leading: tuple[int, ...], axes: str) -> dict[str, Array]:
         return {
-            name: inputs.check(
-                f"field {name!r}", value, self._fields[name], leading, self.backend, axes
-            )
+            name: inputs.check(f"field {name!r}", value, self._fields[name], leading, self._device, axes)
             for name, value in inputs.by_field(values, self._fields, complete=False).items()
         }
 
     def _check_mask(self, mask: Any) -> Array:
-        checked = inputs.check("mask", mask, inputs.FLAG, (self.num_envs,), self.backend)
-        return arrays_of(checked).contiguous(checked)
+        return inputs.check("mask", mask, inputs.FLAG, (self.num_envs,), self._device)
 
-    def _check_final(self, final: Any, is_last: Array) -> dict[str, Array]:
-        if is_last is None:
+    def _check_final(
+        self, final: Any, values: Mapping[str, Array], leading: tuple[int, ...], axes: str
+    ) -> dict[str, Array]:
+        if "is_last" not in values:
             raise ValueError("final= needs an 'is_last' field to say which envs have reset")
-        finals = self._check(final, (self.num_envs,), "num_envs")
-        if not finals or finals.keys() & MEANINGFUL:
+        finals = self._check(final, leading, axes)
+        if not finals or not finals.keys().isdisjoint(MEANINGFUL):
             raise ValueError(f"final= must hold only observations, not {list(finals)}")
-        if isinstance(is_last, np.ndarray) and not arrays_of(is_last).truth(is_last).any():
-            return {}
-        return finals
-
-    def _add_with_final(self, values: dict[str, Array], finals: dict[str, Array]) -> None:
-        values = self.backend.upload(values | {FINAL + name: finals[name] for name in finals})
-        finals = {name: values.pop(FINAL + name) for name in finals}
-        mask = values.pop(MASK, None)
-        finals["is_last"] = values["is_last"]
-        ending = self.backend.xp.truth(values["is_last"]).reshape(-1)
-        ending = self.backend.xp.contiguous(ending) if mask is None else ending & mask
-        blanks = {name: self._blank(name) for name in self._fields if name not in finals}
-        self.storage.append(values | {"is_last": self._blank("is_last")}, 1, None, mask)
-        self.storage.append(finals | blanks, 1, None, ending)
-
-    def _blank(self, name: str) -> Array:
-        if name not in self._blanks:
-            field = self._fields[name]
-            self._blanks[name] = self.backend.state((self.num_envs, *field.shape), field.dtype)
-        return self._blanks[name]
+        last = values["is_last"]
+        return {} if isinstance(last, np.ndarray) and not np.count_nonzero(last) else finals
 
     def extend(
-        self, steps: Mapping[str, Any], *, env: int | None = None, episode: bool = False
+        self,
+        steps: Mapping[str, Any],
+        *,
+        env: int | Sequence[int] | None = None,
+        episode: bool = False,
+        final: Mapping[str, Any] | None = None,
     ) -> None:
-        """Add L steps: values `[L, num_envs, ...]`, or `[L, ...]` for the one `env`.
+        """Add L steps to each env, or to some.
 
-        With `episode`, they are one whole episode: "is_first" and "is_last" are filled in.
+        Args:
+            steps: every field: `[L, num_envs, ...]`, or `[L, ...]` for one `env`, or
+                `[L, len(env), ...]` for a list of them.
+            episode: the steps are one whole episode, whose "is_first" and "is_last" are filled in.
+            final: observations shaped like the steps. Wherever `is_last` is set they become one
+                more step, as in `add`. With `episode`, they may come without the axis L.
         """
-        ledger = self.ledger
-        if env is not None:
-            env = arguments.integer("env", env, 0, ledger.envs - 1)
+        envs, lanes = self._check_envs(env)
         given = inputs.by_field(steps, self._fields, complete=not episode)
-        arrays = {name: inputs.as_array(f"field {name!r}", value) for name, value in given.items()}
+        arrays = {name: inputs.as_array(f"field {name!r}", v, self._device) for name, v in given.items()}
         length = next((len(array) for array in arrays.values() if array.ndim), 1)
-        leading = (length, ledger.envs) if env is None else (length,)
+        leading = (length, *lanes)
+        axes = "without env=, steps and envs" if env is None else "steps and envs" if lanes else "steps"
+        values = self._check(arrays, leading, axes)
         if episode:
-            arrays = inputs.by_field(
-                arrays | self._episode_flags(arrays, leading), self._fields, True
-            )
-        values = self._check(
-            arrays, leading, "without env=, steps and envs" if env is None else "steps"
-        )
-        step_bytes = sum(field.nbytes for field in self._fields.values())
-        if env is None:
-            chosen, step_bytes = slice(None), step_bytes * ledger.envs
-        else:
-            chosen, values = slice(env, env + 1), {k: v[:, None] for k, v in values.items()}
-        block = min(ledger.ring, max(1, BLOCK_BYTES // step_bytes))
-        with self.writing, self.backend.guard():
-            self._refuse_if_frozen()
-            if episode:
-                ledger.end_episode(None, chosen)
-            # The step before the oldest one kept is written too: it may end an episode.
-            if skipped := max(0, length - ledger.ring - 1):
-                ledger.restart(ledger.head[chosen] + skipped * ledger.envs, chosen)
-            for start in range(skipped, length, block):
-                part = {name: value[start : start + block] for name, value in values.items()}
-                count = min(block, length - start)
-                only = env if ledger.envs > 1 else None
-                self.storage.append(self.backend.upload(part), count, only, None)
-            if episode:
-                ledger.end_episode(None, chosen)
+            values |= self._episode_flags(values, leading)
+            inputs.by_field({k: v for k, v in values.items() if k in self._fields}, self._fields, True)
+        if final is not None:
+            final = self._check_final(self._at_each_step(final, leading) if episode else final, values, leading, axes)
+        if not lanes:
+            values, final = ({k: v[:, None] for k, v in d.items()} for d in (values, final or {}))
+        self._storage.extend(values, length, envs, final)
 
-    def _episode_flags(
-        self, given: Mapping[str, Any], leading: tuple[int, ...]
-    ) -> dict[str, Array]:
-        if not self.ledger.episodic or given.keys() & BOUNDARY_FLAGS:
-            raise ValueError(
-                "episode=True fills 'is_first' or 'is_last': declare one, and give neither"
-            )
+    def _check_envs(self, env: Any) -> tuple[Array | None, tuple[int, ...]]:
+        """The chosen envs' numbers, and the axis that they take in the values."""
+        ledger = self._storage.ledger
+        if env is None:
+            return None, (ledger.envs,)
+        if not isinstance(env, Iterable) or getattr(env, "ndim", 1) == 0:
+            number = arguments.integer("env", env, 0, ledger.envs - 1)
+            return ledger.numbers[number : number + 1], ()
+        listed = env.tolist() if hasattr(env, "tolist") else list(env)
+        if any(isinstance(number, bool) for number in listed):
+            raise TypeError("env takes the envs' numbers, not a mask")
+        numbers = [arguments.integer("each env", number, 0, ledger.envs - 1) for number in listed]
+        if not numbers or len(set(numbers)) < len(numbers):
+            raise ValueError(f"env must list one or more envs, each once, not {numbers}")
+        return np.array(numbers, np.int64), (len(numbers),)
+
+    def _episode_flags(self, given: Mapping[str, Any], leading: tuple[int, ...]) -> dict[str, Array]:
+        if not self._storage.ledger.episodic or given.keys() & BOUNDARY_FLAGS:
+            raise ValueError("episode=True fills 'is_first' or 'is_last': declare one, and give neither")
         flags = {}
         for name, edge in zip(BOUNDARY_FLAGS, (slice(1), slice(-1, None)), strict=True):
-            if name in self._fields:
-                flags[name] = np.zeros(leading + self._fields[name].shape, bool)
-                flags[name][edge] = True
+            field = self._fields.get(name, inputs.FLAG)
+            flag = np.zeros(leading + field.shape, bool)
+            flag[edge] = True
+            flags[name] = inputs.check(name, flag, field, leading, self._device)
         return flags
+
+    def _at_each_step(self, final: Any, leading: tuple[int, ...]) -> dict[str, Array]:
+        """One final observation, as a view that has it at every step."""
+        spread = {}
+        for name, value in inputs.by_field(final, self._fields, complete=False).items():
+            array, field = inputs.as_array(f"field {name!r}", value, self._device), self._fields[name]
+            if array.shape == leading[1:] + field.shape:
+                array = inputs.check(f"field {name!r}", array, field, leading[1:], self._device)
+                expand: Any = np.broadcast_to if isinstance(array, np.ndarray) else torch.broadcast_to
+                array = expand(array, leading + field.shape)
+            spread[name] = array
+        return spread
 
     def end_episode(self, mask: Any = None) -> None:
         """Put a boundary after the newest step of each env, or of those in `mask`.
 
-        Samplers respect it; the stored flags stay as they were given.
+        That step's "is_last" is set, and so is the next one's "is_first".
         """
-        given = {} if mask is None else {MASK: self._check_mask(mask)}
-        if not self.ledger.episodic:
+        mask = None if mask is None else self._check_mask(mask)
+        if not self._storage.ledger.episodic:
             raise ValueError("end_episode needs a buffer with an 'is_first' or 'is_last' field")
-        with self.writing, self.backend.guard():
-            self.ledger.end_episode(self.backend.upload(given).get(MASK))
+        self._storage.end_episode(mask)
 
     def update(self, ids: Any, values: Mapping[str, Any]) -> None:
         """Overwrite some fields of stored steps with values `[*ids.shape, ...]`.
 
         Ids that are not alive in this buffer are passed over. The last of a repeated id wins.
         """
-        ids = inputs.check_ids("ids", ids, self.backend)
+        ids = inputs.check_ids("ids", ids, self._device)
         checked = self._check(values, tuple(ids.shape), "the shape of ids")
         for name in checked:
-            if name in (*BOUNDARY_FLAGS, "terminated"):
+            if name in self._storage.shaping:
                 raise ValueError(f"field {name!r} cannot be updated: it shapes the episodes")
-            if name in self.storage.compressed:
+            if self._storage.rings[name].archive:
                 raise ValueError(f"field {name!r} cannot be updated: it is compressed")
-        if not checked or 0 in ids.shape:
-            return
-        with self.writing, self.backend.guard():
-            checked = self.backend.upload(checked | {MASK: ids})
-            ids = self.backend.xp.contiguous(checked.pop(MASK).reshape(-1))
-            self.storage.overwrite(checked, ids, self.ledger.alive(ids) & last_occurrences(ids))
+        if checked and (count := prod(ids.shape)):
+            self._storage.overwrite(ids, count, checked)
+
+    def clear(self) -> None:
+        """Drop every step. Step numbers go on, so old ids stay dead."""
+        self._storage.clear()
 
     def steps(self, env: int = 0, keys: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
         """A copy of one env's live steps `[N, ...]`, oldest first, as they were added.
 
         `keys` may name "id" as well as fields.
         """
-        env = arguments.integer("env", env, 0, self.num_envs - 1)
+        env, ledger = arguments.integer("env", env, 0, self.num_envs - 1), self._storage.ledger
+        with self._device.lock, self._device:
+            oldest = int(ledger.oldest[env])
+            return self._run(oldest, (int(ledger.head[env]) - oldest) // ledger.envs, keys)
+
+    def _run(self, first: int, length: int, keys: Iterable[str] | None) -> dict[str, torch.Tensor]:
         known = [*self._fields, "id"]
         names = tuple(self._fields) if keys is None else arguments.names("keys", keys, known)
         stored = [name for name in names if name in self._fields]
-        with self.backend.guard():
-            oldest, head = int(self.ledger.oldest[env]), int(self.ledger.head[env])
-            ids = self.backend.xp.arange(0, head - oldest, self.num_envs) + oldest
-            arrays = {"id": ids} | dict(zip(stored, self.storage.read(stored, ids), strict=True))
-        return {name: to_tensor(arrays[name]) for name in names}
+        ids = torch.arange(length, device=self._device.place) * self.num_envs + first
+        found = dict(zip(stored, self._storage.read(stored, ids), strict=True))
+        return {n: (found[n] if n in found else self._storage.ledger.public(ids)).to(self.device) for n in names}
 
-    def stats(self, key: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mean and population standard deviation of a field over the live steps."""
-        field = self._fields[arguments.names("key", key, self._fields)[0]]
-        count = 0
-        mean = squares = torch.zeros(field.shape, dtype=torch.float64, device=self.device)
-        with self.backend.guard():
-            for ids in self.ledger.live_ids(max(1, BLOCK_BYTES // 8 // field.nbytes)):
-                block = to_tensor(self.storage.read([key], self.backend.xp.asarray(ids))[0])
-                # Merging blocks by their means keeps a large offset from cancelling the spread.
-                variance, average = torch.var_mean(block.double(), 0, correction=0)
-                share, shift = len(ids) / (count + len(ids)), average - mean
-                squares = squares + variance * len(ids) + shift.square() * (count * share)
-                mean, count = mean + shift * share, count + len(ids)
-        if not count:
-            raise NotReady(f"stats({key!r}) needs at least one step, and the buffer is empty")
-        dtype = torch.float64 if field.dtype is torch.float64 else torch.float32
-        return mean.to(dtype), (squares / count).sqrt().to(dtype)
+    def _episodes(self) -> episodes.Episodes:
+        ledger = self._storage.ledger
+        if self._table is None or self._table[0] != ledger.changes or not ledger.settled:
+            self._table = ledger.changes, episodes.episodes_of(self._storage)
+        return self._table[1]
+
+    def episodes(self) -> dict[str, torch.Tensor]:
+        """A table of tensors [N], with a row for each episode that has live steps, by env and age.
+
+        "id" is its oldest live step, and "length" counts the live ones. "closed" says whether its
+        end is known. With a "reward" field, "return" is the sum of its live rewards.
+
+        >>> buffer = Buffer({"reward": Field(), "is_last": Field((), torch.bool)}, capacity=9)
+        >>> buffer.extend({"reward": [1, 2, 0, 5], "is_last": [0, 0, 1, 0]}, env=0)
+        >>> table = buffer.episodes()
+        >>> table["length"].tolist(), table["return"].tolist(), table["closed"].tolist()
+        ([3, 1], [3.0, 5.0], [True, False])
+        """
+        with self._device.lock, self._device:
+            firsts, lengths, closed = found = self._episodes()
+            ids = self._storage.ledger.public(firsts)
+            table = {"id": ids, "env": firsts % self.num_envs, "length": lengths, "closed": closed}
+            if "reward" in self._fields:
+                sums = self._as_statistic("reward", episodes.returns_of(self._storage, found))
+                table["return"] = sums.flatten() if prod(sums.shape[1:]) == 1 else sums
+        return {name: column.to(self.device, copy=True) for name, column in table.items()}
+
+    def episode(self, index: int, keys: Iterable[str] | None = None) -> dict[str, torch.Tensor]:
+        """The steps of that row of `episodes()`, as `steps` gives them. -1 is the last row."""
+        with self._device.lock, self._device:
+            firsts, lengths, _ = self._episodes()
+            if not -len(firsts) <= (index := arguments.integer("index", index, -(1 << 63))) < len(firsts):
+                raise IndexError(f"there is no episode {index}: the buffer holds {len(firsts)}")
+            return self._run(int(firsts[index]), int(lengths[index]), keys)
+
+    def _as_statistic(self, key: str, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self.device, torch.float64 if self._fields[key].dtype is torch.float64 else torch.float32)
+
+    def stats(self, key: str, *, subset: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean and population standard deviation of a field, each in the field's shape.
+
+        They cover the live steps, or the episodes that `subset` names by an id in each. For actions
+        and their results, the zeros that stand beside a final observation are left out.
+        """
+        (key,) = arguments.names("key", key, self._fields)
+        with self._device.lock, self._device:
+            mean, deviation = episodes.moments(self._storage, key, subset)
+        return self._as_statistic(key, mean), self._as_statistic(key, deviation)
+
+    def quantiles(self, key: str, q: Iterable[float], *, subset: Any = None) -> torch.Tensor:
+        """`[len(q), *shape]`, interpolated, over the steps that `stats` covers.
+
+        The levels 0 and 1 give the minimum and the maximum.
+        """
+        (key,) = arguments.names("key", key, self._fields)
+        if not isinstance(q, Iterable) or not (levels := [arguments.real("each q", x, 0, 1) for x in q]):
+            raise ValueError(f"q must list one or more levels, such as [0.01, 0.99], not {q!r}")
+        with self._device.lock, self._device:
+            return self._as_statistic(key, episodes.quantiles(self._storage, key, levels, subset))
 
     def compression_ratio(self, key: str) -> float:
         """How many times smaller the live frames of an `Image(max_bytes=...)` are than raw ones."""
-        if key not in self.storage.compressed:
-            raise ValueError(
-                f"{key!r} is not among the compressed fields {[*self.storage.compressed]}"
-            )
-        with self.backend.guard():
-            return self.storage.compressed[key].ratio()
+        compressed = [name for name, ring in self._storage.rings.items() if ring.archive]
+        if key not in compressed:
+            raise ValueError(f"{key!r} is not among the compressed fields {compressed}")
+        with self._device.lock, self._device:
+            return summary.compression_ratio(self._storage, key)
 
-    def clear(self) -> None:
-        """Drop every step. Step numbers go on, so old ids stay dead."""
-        with self.writing, self.backend.guard():
-            self._refuse_if_frozen()
-            self.ledger.restart(self.backend.xp.copy(self.ledger.head))
-            self.ledger.clears += 1
+    def copy(
+        self,
+        *,
+        capacity: int | None = None,
+        fields: Mapping[str, AnyField] | Iterable[str] | None = None,
+        fill: Mapping[str, Any] | None = None,
+        device: DeviceName = None,
+        store: Store | None = None,
+    ) -> "Buffer":
+        """A new, unfrozen buffer with the newest steps that fit, and their boundaries.
 
-    def _refuse_if_frozen(self) -> None:
-        if self.storage.borrowed:
-            raise RuntimeError("a buffer loaded with mmap=True is frozen for good; load it without")
-        if self.frozen:
-            raise RuntimeError("the buffer is frozen; set buffer.frozen = False to change it")
+        Its steps have ids of their own. What is not given stays as it is, except that a store on
+        disk becomes "host".
 
-    # Checkpoints are a layer above this one, so they are imported when called.
+        Args:
+            fields: the new fields, or the names of those to keep.
+            fill: a constant for each field that this buffer lacks.
+        """
 
-    def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
+        def placed(place: Store | None) -> Any:
+            return "host" if isinstance(place, Path) else place  # the folder is this buffer's
+
+        if not isinstance(fields, Mapping):
+            names = self._fields if fields is None else arguments.names("fields", fields, self._fields)
+            fields = {name: self._fields[name] for name in names}
+        fields = {
+            name: replace(field, store=None if store else placed(field.store)) if field == self._fields.get(name) else field
+            for name, field in check_fields(fields).items()
+        }
+        new = [name for name in fields if name not in self._fields and name not in BOUNDARY_FLAGS]
+        if set(arguments.names("fill", fill or (), new)) != set(new):
+            raise ValueError(f"the buffer lacks the fields {new}; give each a constant in fill=")
+        constants = {name: inputs.constant(name, (fill or {})[name], fields[name]) for name in new}
+        capacity = self.capacity if capacity is None else capacity
+        device = self.device if device is None else device
+        copy = Buffer(fields, capacity, num_envs=self.num_envs, device=device, store=store or placed(self.store))
+        with signals.deferred(), self._storage.paused():
+            transfer(copy._storage, [(self._storage, np.arange(self.num_envs))], constants)
+        copy._storage.sources, copy.extra = set(self._storage.sources), self.extra
+        return copy
+
+    def save(self, path: str | os.PathLike[str], *, extra: Any = None, overwrite: bool = False) -> None:
         """Write a checkpoint to a folder, atomically. Saving there again writes what changed.
 
-        `extra` is a nest of state dicts that is saved with it, as the loaded buffer's `extra`.
-        By default it is this buffer's.
+        Args:
+            extra: a nest of state dicts to save with it. By default, the last one given or loaded.
+            overwrite: delete another run's checkpoint in that folder, instead of keeping it aside.
         """
-        from gpubuf import checkpoint
-
-        checkpoint.save(self, path, extra)
+        checkpoint.save(self._storage, path, extra, overwrite)
 
     @staticmethod
     def load(
         path: str | os.PathLike[str],
         *,
-        device: torch.device | str | int | None = None,
+        device: DeviceName = None,
         store: Store | None = None,
         mmap: bool = False,
+        verify: bool = True,
     ) -> "Buffer":
-        """Open a checkpoint. With `mmap`, it is sampled where it lies, frozen."""
-        from gpubuf import checkpoint
+        """Open a checkpoint.
 
-        return checkpoint.load(path, device=device, store=store, mmap=mmap)
+        Args:
+            mmap: sample it where it lies, frozen.
+            verify: with `mmap`, False skips the checksums of mapped chunks, and so does not read them.
+        """
+        return buffer_of(checkpoint.load(path, device, store and check_store(store), mmap, verify))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from gpubuf import checkpoint
+        return from_snapshot, snapshot(self._storage), {"extra": self.extra}
 
-        return checkpoint.from_snapshot, checkpoint.snapshot(self), {"extra": self.extra}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.extra = state["extra"]
 
     def __repr__(self) -> str:
-        steps = f"{len(self):,} of {self.capacity:,} steps, {counted(self.num_envs, 'env')}"
+        steps = f"{len(self):,} of {self.capacity:,} steps, {summary.counted(self.num_envs, 'env')}"
         place = f"{size_text(self.nbytes)}, on {self.device}{', frozen' * self.frozen}"
-        with self.backend.guard():
-            return "\n  ".join([f"Buffer: {steps}, {place}", *contents(self.storage, self.store)])
+        with self._device.lock, self._device:
+            return "\n  ".join([f"Buffer: {steps}, {place}", *summary.contents(self._storage)])
+
+
+def buffer_of(storage: Storage) -> Buffer:
+    return Buffer.__new__(Buffer)._adopt(storage)

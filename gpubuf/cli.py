@@ -12,16 +12,15 @@ import numpy as np
 import torch
 
 from gpubuf import checkpoint, preview
-from gpubuf.buffer import Buffer
+from gpubuf.buffer import Buffer, buffer_of
 from gpubuf.datasets.catalog import FORMATS
 from gpubuf.datasets.dataset import Dataset
 from gpubuf.datasets.fitting import field_for
 from gpubuf.fields import AnyField, Image
-from gpubuf.memory import size_text
-from gpubuf.summary import counted, episodes_of, spread
+from gpubuf._store.memory import size_text
+from gpubuf._store.summary import counted, spread
 from gpubuf.work import progress
-from gpubuf_kernels.archive import budget_for
-from gpubuf_kernels.arrays import NUMPY
+from gpubuf_kernels.codec.archive import budget_for
 
 FASTEST_GIF = 50  # frames a second; viewers slow down anything faster
 TRIAL_BYTES = 64 << 20  # of frames compressed to measure the ratio
@@ -57,19 +56,20 @@ def open_dataset(args: argparse.Namespace) -> Subject:
 def open_checkpoint(path: Path) -> Subject:
     """All ranks' envs, one after another. Nothing large is loaded."""
     ranks = len(checkpoint.Folder(path).shards())
-    options = {"device": "cpu", "mmap": True, "world_size": ranks}
-    buffers = [checkpoint.load(path, rank=rank, **options) for rank in range(ranks)]  # type: ignore[arg-type]
+    buffers = [
+        buffer_of(checkpoint.load(path, "cpu", mmap=True, rank=rank, world_size=ranks))
+        for rank in range(ranks)
+    ]
     spans = [
-        (buffer, first, length)
+        (buffer, index, length)
         for buffer in buffers
-        for first, length in zip(*episodes_of(buffer.storage)[:2], strict=True)
+        for index, length in enumerate(buffer.episodes()["length"].tolist())
     ]
 
     def episodes(keys: Sequence[str], chosen: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-        for buffer, first, length in compress(spans, chosen):
-            arrays = buffer.storage.read(keys, first + np.arange(length) * buffer.num_envs)
-            plain = (NUMPY.cast(a, torch.float32) if a.dtype.names else a for a in arrays)
-            yield dict(zip(keys, plain, strict=True))
+        for buffer, index, _ in compress(spans, chosen):
+            steps = buffer.episode(index, keys).items()
+            yield {k: (v.float() if v.dtype is torch.bfloat16 else v).numpy() for k, v in steps}
 
     envs, capacity = sum(b.num_envs for b in buffers), sum(b.capacity for b in buffers)
     return Subject(

@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 
 from gpubuf import checkpoint, datasets
-from gpubuf.buffer import Buffer
+from gpubuf._store import signals
+from gpubuf.buffer import Buffer, buffer_of
 from gpubuf.checkpoint.folder import Folder, Json, entries
 from gpubuf.checkpoint.history import History
-from gpubuf.checkpoint.saving import write_shard
+from gpubuf.checkpoint.saving import continued, remember, replace, write_shard
 from gpubuf.fields import Store
 from gpubuf.samplers import Mix
 from gpubuf.samplers.base import Sampler
@@ -58,37 +59,40 @@ def weights(
     weight is `p ** -beta`, over the largest in all ranks' batches. Rows that a `Mix` drew from
     other sources keep their weight.
     """
-    own = selector.rarest()
-    least = _least(own.to(_wire(group), copy=True), group).to(own.device)
-    scale = ((least / own) ** selector.beta).float()
-    return torch.where(selector.owns(batch["start_id"]), batch["weight"] * scale, batch["weight"])
+    weight, own = batch["weight"], selector._starts.ledger.gave(batch["start_id"])
+    # A rank that drew nothing from the selector has no say in the scale.
+    rarest = torch.where(own.any(), selector._rarest().to(weight.device), 1.0)
+    least = _least(rarest.to(_wire(group), copy=True), group).to(weight.device)
+    return torch.where(own, weight * ((least / rarest) ** selector.beta).float(), weight)
 
 
 def save(
-    buffer: Buffer, path: str | os.PathLike[str], *, extra: Any = None, group: Group = None
+    buffer: Buffer, path: str | os.PathLike[str], *, extra: Any = None, overwrite: bool = False, group: Group = None
 ) -> None:
     """Write one checkpoint for all ranks, to a folder that all of them see.
 
     It replaces the earlier one only once every rank's part is on disk.
     """
-    folder, leads = Folder(path), shard(group)[0] == 0
+    folder, leads, storage = Folder(path), shard(group)[0] == 0, buffer._storage
 
     def write() -> tuple[Json, History]:
         if not folder.path.is_dir():
             raise OSError(
                 f"all ranks must save to one shared folder, and {folder.path} is not there"
             )
-        return write_shard(buffer, folder, extra)
+        return write_shard(storage, folder, extra, lambda: None)
 
-    with ExitStack() as stack:
+    with signals.deferred(), storage.paused(), ExitStack() as stack:
         _together(lambda: leads and stack.enter_context(folder.saving()), group)
         part, history = _together(write, group)
         parts = _gathered(part, group)
-        _together(lambda: leads and _commit(folder, parts), group)  # type: ignore[func-returns-value]
-        buffer.saves[folder.path] = history
+        claims = _gathered(_together(lambda: continued(storage, folder), group), group)
+        dispensable = overwrite or all(map(any, zip(*claims, strict=True)))
+        _together(lambda: leads and _commit(folder, parts, dispensable), group)  # type: ignore[func-returns-value]
+        remember(storage, folder, part, history)
 
 
-def _commit(folder: Folder, parts: list[Json]) -> None:
+def _commit(folder: Folder, parts: list[Json], dispensable: bool) -> None:
     def form(part: Json) -> list[Json]:
         return [f | {"store": None, "max_bytes": bool(f.get("max_bytes"))} for f in part["fields"]]
 
@@ -97,7 +101,7 @@ def _commit(folder: Folder, parts: list[Json]) -> None:
             raise ValueError(f"rank {rank}'s buffer has other fields than rank 0's")
         if not all(folder.fingerprint(entry) for entry in entries(part)):
             raise OSError(f"rank 0 cannot see rank {rank}'s files: {folder.path} must be shared")
-    folder.commit(parts)
+    replace(folder, parts, dispensable)
 
 
 def load(
@@ -106,6 +110,7 @@ def load(
     device: torch.device | str | int | None = None,
     store: Store | None = None,
     mmap: bool = False,
+    verify: bool = True,
     group: Group = None,
 ) -> Buffer:
     """This rank's buffer, as it was saved.
@@ -114,14 +119,8 @@ def load(
     new buffers with new ids.
     """
     rank, size = shard(group)
-    options = {
-        "device": device,
-        "store": _own(store, group),
-        "mmap": mmap,
-        "rank": rank,
-        "world_size": size,
-    }
-    return _together(lambda: checkpoint.load(path, **options), group)
+    options = device, _own(store, group), mmap, verify, rank, size
+    return buffer_of(_together(lambda: checkpoint.load(path, *options), group))
 
 
 def _own(store: Any, group: Group) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpubuf import arguments
-from gpubuf_kernels.arrays import NUMPY_DTYPES, TORCH_DTYPES
+from gpubuf_kernels.dtypes import NUMPY_DTYPES, TORCH_DTYPES
 
 Store: TypeAlias = Literal["device", "host"] | Path
 
@@ -20,6 +20,13 @@ OUTCOMES = ("reward", "terminated", "discount")
 """The fields that samplers compute with."""
 MEANINGFUL = (*BOUNDARY_FLAGS, *OUTCOMES, "action", "truncated")
 """The fields that are not observations."""
+ACCOUNTED = (*BOUNDARY_FLAGS, *OUTCOMES, "truncated")
+"""The fields that kernels compute with."""
+
+
+def is_result(key: str) -> bool:
+    """Whether a field is an action or what it produced, so that a final observation has none."""
+    return key in (*OUTCOMES, "action", "truncated") or key.startswith("action/")
 
 
 def observation_name(key: str) -> str:

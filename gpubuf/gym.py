@@ -9,7 +9,7 @@ import torch
 from gpubuf import arguments, inputs
 from gpubuf.buffer import Buffer
 from gpubuf.fields import AnyField, Field, image_of, observation_name, squeezed
-from gpubuf_kernels.arrays import NUMPY, Array, arrays_of
+from gpubuf_kernels.dtypes import NUMPY, Array, arrays_of
 
 try:
     from gymnasium import spaces

@@ -21,9 +21,18 @@ class Model:
         if step.get("is_last"):
             self.boundaries[env].add(number + 1)
         self.oldest[env] = max(self.oldest[env], number + 1 - self.ring)
+        self.show_boundaries(env)
 
     def end_episode(self, env):
         self.boundaries[env].add(len(self.steps[env]))
+        self.show_boundaries(env)
+
+    def show_boundaries(self, env):
+        for number in range(len(self.steps[env]))[-2:]:
+            step = self.steps[env][number]
+            for flag, boundary in (("is_first", number), ("is_last", number + 1)):
+                if flag in step:
+                    step[flag] = np.bool_(boundary in self.boundaries[env])
 
     def clear(self):
         for env, steps in enumerate(self.steps):

@@ -218,14 +218,11 @@ class Scenario:
             assert torch.equal(batch["start_id"], ids)
             sampler.selector.update(ids, [self.rng.random() * 5 for _ in places])
         # The set of starts itself: every start of the model is accepted, and there are no others.
-        with self.buffer.backend.guard():
-            assert len(sampler._starts.all()) == len(starts)
         live = [self.buffer.steps(env, ["id"])["id"].tolist() for env in range(self.envs)]
         every = [live[env][number - self.model.oldest[env]] for env, number in starts]
         edges = sorted({0, len(starts) - 1, self.rng.randrange(len(starts))})
         self.check(sampler.at([every[i] for i in edges]), model, starts)
-        with self.buffer.backend.guard():
-            assert sorted(sampler._starts.all().tolist()) == sorted(every)
+        assert sampler.starts().tolist() == every
 
     def check(self, batch, model, starts):
         arrays = {key: value.cpu().numpy() for key, value in batch.items()}

@@ -5,6 +5,7 @@ import torch
 from gpubuf import (
     Buffer,
     ByEpisode,
+    Clips,
     Field,
     Hindsight,
     Image,
@@ -34,6 +35,10 @@ FIELDS = {
 
 def distance(achieved, desired):
     return -(achieved - desired).abs().sum(-1)
+
+
+def near(achieved, desired):
+    return distance(achieved, desired) > -50
 
 
 def random_steps(length, device, generator):
@@ -68,7 +73,14 @@ class Workload:
                 buffer, gamma=0.9, returns=True, lookahead=2, select=ByEpisode(), seed=4
             ),
             "hindsight": Hindsight(
-                buffer, distance, gamma=0.9, n_step=3, strategy="episode", seed=5
+                buffer, distance, gamma=0.9, n_step=3, strategy="random", terminated_fn=near, seed=5
+            ),
+            "clips": Clips(
+                buffer,
+                {"packed": [-2, 0], "obs": [[0], [1]], "reward": range(3)},
+                pad="zeros",
+                pixels={"packed": Pixels(shift=3, crop=(28, 24), mean=[0, 1, 2], std=3, layout="HWC")},
+                seed=8,
             ),
         }
         recent = Windows(buffer, **padded, select=Recent(5), seed=6)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gpubuf.checkpoint.folder import Tensors
-from gpubuf_kernels.arrays import NUMPY_DTYPES, TORCH_DTYPES, to_numpy, to_tensor
+from gpubuf_kernels.dtypes import NUMPY_DTYPES, TORCH_DTYPES, to_numpy, to_tensor
 
 
 def encode(value: Any, tensors: Tensors, where: str = "extra") -> Any:

@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import shutil
+import tempfile
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +18,7 @@ import safetensors.torch
 from filelock import FileLock
 
 from gpubuf.errors import FormatError
-from gpubuf_kernels.arrays import to_numpy
+from gpubuf_kernels.dtypes import to_numpy
 
 FORMAT, VERSION = "gpubuf checkpoint", 1
 MANIFEST = "manifest.json"
@@ -117,16 +120,30 @@ class Folder:
         size, checksum = _write_durably(self.path / name, _safetensors(tensors))
         return {"file": name, "bytes": size, "crc32": checksum}
 
-    def read(self, entry: Json) -> Tensors:
-        """Verify a chunk and map it. Changes to the arrays do not reach the file."""
+    def keep_aside(self) -> Path:
+        """Give the present checkpoint a folder of its own inside this one."""
+        aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-%H%M%S-"), dir=self.path))
+        shutil.copymode(self.path, aside)
+        shards = self.shards()
+        for name in {entry["file"] for shard in shards for entry in entries(shard)}:
+            if CHUNK_NAME.fullmatch(name) and (self.path / name).exists():
+                try:
+                    os.link(self.path / name, aside / name)
+                except OSError:  # this file system has no links
+                    shutil.copyfile(self.path / name, aside / name)
+        Folder(aside).commit(shards)
+        return aside
+
+    def read(self, entry: Json, verify: bool = True) -> Tensors:
+        """Check a chunk and map it. Changes to the arrays do not reach the file."""
         path = self.path / entry["file"]
         if not CHUNK_NAME.fullmatch(entry["file"]) or not path.is_file():
             raise FormatError(f"the chunk {path} is missing")
-        checksum, size, block = 0, 0, np.empty(PIECE_BYTES, np.uint8).data
+        checksum, block = 0, np.empty(PIECE_BYTES, np.uint8).data
         with open(path, "rb", buffering=0) as file:
-            while count := file.readinto(block):
-                checksum, size = zlib.crc32(block[:count], checksum), size + count
-        if (size, checksum) != (entry["bytes"], entry["crc32"]):
+            while verify and (count := file.readinto(block)):
+                checksum = zlib.crc32(block[:count], checksum)
+        if path.stat().st_size != entry["bytes"] or (verify and checksum != entry["crc32"]):
             raise FormatError(f"the chunk {path} is damaged: its size or checksum does not match")
         try:
             return {

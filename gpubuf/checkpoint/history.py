@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpubuf.buffer import Buffer
+from gpubuf._store.storage import Storage
 from gpubuf.checkpoint.folder import Folder, Json
 from gpubuf.checkpoint.state import Track
-from gpubuf_kernels.arrays import to_numpy
+from gpubuf_kernels.dtypes import to_numpy
 
 SPARE_CHUNKS = 32
 
@@ -31,9 +31,10 @@ class History(NamedTuple):
     chunks: dict[str, list[SavedChunk]]
 
     @classmethod
-    def begin(cls, buffer: Buffer, tracks: dict[str, Track]) -> "History":
-        epoch = int(buffer.storage.epoch[0])
-        buffer.storage.epoch += 1
+    def begin(cls, storage: Storage, tracks: dict[str, Track]) -> "History":
+        epoch = int(storage.writers[0].epoch)
+        for writer in storage.writers:
+            writer.epoch += 1
         highs = {name: track.high for name, track in tracks.items()}
         return cls(epoch, highs, {name: [] for name in tracks})
 

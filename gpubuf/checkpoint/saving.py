@@ -2,72 +2,125 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from gpubuf.buffer import Buffer
-from gpubuf.checkpoint.extra import encode
+from gpubuf._store import signals
+from gpubuf._store.storage import Storage
+from gpubuf.checkpoint.extra import decode, encode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors
 from gpubuf.checkpoint.history import History, SavedChunk, difference
-from gpubuf.checkpoint.state import cursors_of, describe, tracks_of
+from gpubuf.checkpoint.state import cursors_of, describe, eras_of, tracks_of
+from gpubuf.errors import FormatError
 from gpubuf.work import ahead, progress
 
 WRITERS = 3  # while one waits for the disk, the others copy and checksum
 
 
-def save(buffer: Buffer, path: str | os.PathLike[str], extra: Any = None) -> None:
+def save(storage: Storage, path: str | os.PathLike[str], extra: Any, overwrite: bool) -> None:
     folder = Folder(path)
-    with folder.saving():
-        shard, history = write_shard(buffer, folder, extra)
-        folder.commit([shard])
-        buffer.saves[folder.path] = history
+    # A handler that saves must not meet this save halfway, so it runs afterwards.
+    with signals.deferred() as allow_interrupt, storage.paused(), folder.saving():
+        shard, history = write_shard(storage, folder, extra, allow_interrupt)
+        replace(folder, [shard], overwrite or all(continued(storage, folder)))
+        remember(storage, folder, shard, history)
 
 
-def write_shard(buffer: Buffer, folder: Folder, extra: Any) -> tuple[Json, History]:
+def continued(storage: Storage, folder: Folder) -> list[bool]:
+    """For each shard in the folder, whether this storage has gone on from it."""
+
+    def continues(shard: Json) -> bool:
+        if shard["cursors"]["file"] in storage.sources:
+            return True
+        if shard["origin"] != storage.ledger.origin:
+            return False
+        try:
+            saved = folder.read(shard["cursors"])
+        except FormatError:
+            return False
+        with storage.device.lock, storage.device:
+            ours = cursors_of(storage)
+        # Its newest steps must be ours too, and not those of a copy that went another way.
+        newest = saved["head"] - len(saved["head"])
+        same = _shifts(saved, newest) == _shifts(ours, newest)
+        return bool(((saved["head"] <= ours["head"]) & (same | (newest < ours["oldest"]))).all())
+
+    return [continues(shard) for shard in folder.shards_if_any()]
+
+
+def _shifts(cursors: Tensors, ids: np.ndarray) -> np.ndarray:
+    """That of the era of one step in each env."""
+    eras = eras_of(cursors)
+    return np.append(0, eras[:, -1])[(eras[:, :-1] <= ids).sum(0)]
+
+
+def replace(folder: Folder, shards: list[Json], dispensable: bool) -> None:
+    """Commit the shards. Unless the folder's checkpoint is dispensable, it is kept aside."""
+    aside = None if dispensable else folder.keep_aside()
+    folder.commit(shards)
+    if aside:
+        warnings.warn(
+            f"{folder.path} held a checkpoint that this buffer does not continue. It is now in "
+            f"{aside}. Pass overwrite=True to delete such checkpoints instead.",
+            stacklevel=4,
+        )
+
+
+def remember(storage: Storage, folder: Folder, shard: Json, history: History) -> None:
+    storage.saves[folder.path] = history
+    storage.sources.add(shard["cursors"]["file"])
+
+
+def write_shard(
+    storage: Storage, folder: Folder, extra: Any, allow_interrupt: Callable[[], None]
+) -> tuple[Json, History]:
     """Write the chunks that the folder lacks. Nothing names them until the shard is committed.
 
-    Adding waits meanwhile, so the shard is one moment. Sampling goes on between chunks.
+    The caller has paused the storage, so the shard is one moment. Sampling goes on between chunks.
     """
-    token, guard = uuid.uuid4().hex, buffer.backend.guard
+    token, device = uuid.uuid4().hex, storage.device
     extras: Tensors = {}
-    encoded = encode(buffer.extra if extra is None else extra, extras)
-    with buffer.writing:
-        with guard():
-            cursors = cursors_of(buffer)
-            tracks = tracks_of(buffer, cursors)
-            earlier = buffer.saves.get(folder.path)
-            changes = {name: difference(folder, earlier, name, tracks[name]) for name in tracks}
-            history = History.begin(buffer, tracks)
+    encoded = encode(storage.extra if extra is None else extra, extras)
+    if extra is not None:  # as it is now: a state dict's tensors go on changing
+        storage.extra = decode(encoded, extras)
+    with device.lock, device:
+        cursors = cursors_of(storage)
+        tracks = tracks_of(storage, cursors)
+        earlier = storage.saves.get(folder.path)
+        changes = {name: difference(folder, earlier, name, tracks[name]) for name in tracks}
+        history = History.begin(storage, tracks)
 
-        def blocks() -> Iterator[tuple[str, np.ndarray]]:
-            for name, (_, patched, low) in changes.items():
-                size = tracks[name].chunk_rows
-                patches = (patched[start : start + size] for start in range(0, len(patched), size))
-                yield from ((name, ids) for ids in chain(patches, tracks[name].blocks(low)))
+    def blocks() -> Iterator[tuple[str, np.ndarray]]:
+        for name, (_, patched, low) in changes.items():
+            size = tracks[name].chunk_rows
+            patches = (patched[start : start + size] for start in range(0, len(patched), size))
+            yield from ((name, ids) for ids in chain(patches, tracks[name].blocks(low)))
 
-        def packed() -> Iterator[tuple[int, str, np.ndarray, Tensors]]:
-            for number, (name, ids) in enumerate(blocks(), 2):
-                with guard():
-                    chunk = tracks[name].pack(ids)
-                yield number, name, ids, chunk
+    def packed() -> Iterator[tuple[int, str, np.ndarray, Tensors]]:
+        for number, (name, ids) in enumerate(blocks(), 2):
+            allow_interrupt()
+            with device.lock, device:
+                chunk = tracks[name].pack(ids)
+            yield number, name, ids, chunk
 
-        def write(job: tuple[int, str, np.ndarray, Tensors]) -> tuple[str, SavedChunk]:
-            number, name, ids, chunk = job
-            entry = folder.write(token, number, chunk)
-            return name, SavedChunk.of(folder, entry, ids, buffer.num_envs)
+    def write(job: tuple[int, str, np.ndarray, Tensors]) -> tuple[str, SavedChunk]:
+        number, name, ids, chunk = job
+        entry = folder.write(token, number, chunk)
+        return name, SavedChunk.of(folder, entry, ids, storage.ledger.envs)
 
-        total = 0
-        for name, (kept, patched, low) in changes.items():
-            history.chunks[name].extend(kept)
-            total += (len(patched) + tracks[name].count(low)) * tracks[name].row_bytes
-        with progress("saving", total) as bar:
-            for name, chunk in ahead(write, packed(), WRITERS):
-                history.chunks[name].append(chunk)
-                bar.update(chunk.rows * tracks[name].row_bytes)
-        shard = describe(buffer)
+    total = 0
+    for name, (kept, patched, low) in changes.items():
+        history.chunks[name].extend(kept)
+        total += (len(patched) + tracks[name].count(low)) * tracks[name].row_bytes
+    with progress("saving", total) as bar:
+        for name, chunk in ahead(write, packed(), WRITERS):
+            history.chunks[name].append(chunk)
+            bar.update(chunk.rows * tracks[name].row_bytes)
+    shard = describe(storage)
     shard["cursors"] = folder.write(token, 0, cursors)
     if encoded is not None:
         shard["extra"] = folder.write(token, 1, extras) | {"value": encoded}

@@ -1,30 +1,37 @@
 """Pickling and copying: a checkpoint's data, held in memory."""
 
 from copy import deepcopy
+from typing import Any
 
 import torch
 
-from gpubuf.buffer import Buffer
+from gpubuf._store import signals
+from gpubuf._store.storage import Storage
 from gpubuf.checkpoint.folder import VERSION, Json, Tensors
 from gpubuf.checkpoint.state import Restoration, cursors_of, describe, ids_of, tracks_of
 from gpubuf.errors import FormatError
 
 
-def snapshot(buffer: Buffer) -> tuple[int, str, Json, Tensors, dict[str, list[Tensors]]]:
+def snapshot(storage: Storage) -> tuple[int, str, Json, Tensors, dict[str, list[Tensors]]]:
     """The arguments of `from_snapshot`."""
-    with buffer.writing, buffer.backend.guard():
-        cursors = cursors_of(buffer)
+    with signals.deferred(), storage.device.lock, storage.device:
+        cursors = cursors_of(storage)
         chunks = {
             name: [deepcopy(track.pack(ids)) for ids in track.blocks(track.low)]
-            for name, track in tracks_of(buffer, cursors).items()
+            for name, track in tracks_of(storage, cursors).items()
         }
-        return VERSION, str(buffer.device), describe(buffer), cursors, chunks
+        return VERSION, str(storage.device.target), describe(storage), cursors, chunks
 
 
 def from_snapshot(
     version: int, device: str, description: Json, cursors: Tensors, chunks: dict[str, list[Tensors]]
-) -> Buffer:
-    """Stored pickles name this function, so it must keep its place and its arguments."""
+) -> Any:
+    """Stored pickles name this function, so it keeps its place, its arguments and its result.
+
+    That result is a `Buffer`, which makes this the one import that points up.
+    """
+    from gpubuf.buffer import buffer_of
+
     if version != VERSION:
         raise FormatError(f"this pickled Buffer has format version {version}, not {VERSION}")
     present = (torch.device(device).index or 0) < torch.cuda.device_count() or device == "cpu"
@@ -32,4 +39,4 @@ def from_snapshot(
     for name, track_chunks in chunks.items():
         for chunk in track_chunks:
             restoration.write(name, ids_of(chunk), chunk["values"])
-    return restoration.finish()
+    return buffer_of(restoration.finish())

@@ -1,6 +1,6 @@
 """A buffer as plain data: a description, cursors, and tracks of rows named by ids."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -9,12 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpubuf.buffer import Buffer
+from gpubuf._store import choice
+from gpubuf._store.ledger import ids_between, next_eras, rounds
+from gpubuf._store.rings import Ring, stored_shape
+from gpubuf._store.storage import Storage
+from gpubuf._store.summary import live_units
+from gpubuf._store.transfer import opening_flags
+from gpubuf._store.writer import Writer
 from gpubuf.checkpoint.folder import Json, Tensors
-from gpubuf.columns import CompressedColumn
-from gpubuf.fields import AnyField, Field, Image, Store
-from gpubuf.ledger import Ledger, ids_between
-from gpubuf_kernels.arrays import to_numpy
+from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Field, Image, Store
+from gpubuf_kernels.codec.archive import Archive
+from gpubuf_kernels.dtypes import to_numpy
 
 CHUNK_BYTES = 32 << 20
 
@@ -28,7 +33,7 @@ class Track(NamedTuple):
     high: np.ndarray
     read: Callable[[np.ndarray], np.ndarray]
     write: Callable[[np.ndarray, np.ndarray], None]
-    stamps: Any = None  # [capacity]: when each row was last written back
+    stamps: torch.Tensor | None = None  # [capacity]: when each row was last written back
 
     @property
     def row_bytes(self) -> int:
@@ -60,12 +65,12 @@ def ids_of(chunk: Tensors) -> np.ndarray:
     return np.repeat(first - (count.cumsum() - count), count) + np.arange(len(chunk["values"]))
 
 
-def describe(buffer: Buffer) -> Json:
+def describe(storage: Storage) -> Json:
     def place(store: Store | None) -> str | None:
         return "host" if isinstance(store, Path) else store  # the folder belongs to this buffer
 
     fields = []
-    for name, field in buffer.fields.items():
+    for name, field in storage.fields.items():
         entry: Json = {"name": name, "shape": list(field.shape), "store": place(field.store)}
         if isinstance(field, Image):
             fields.append(entry | {"layout": field.layout, "max_bytes": field.max_bytes})
@@ -73,11 +78,11 @@ def describe(buffer: Buffer) -> Json:
             fields.append(entry | {"dtype": str(field.dtype).removeprefix("torch.")})
     return {
         "fields": fields,
-        "capacity": buffer.capacity,
-        "num_envs": buffer.num_envs,
-        "origin": buffer.ledger.origin,
-        "store": place(buffer.store),
-        "frozen": bool(buffer.frozen),
+        "capacity": storage.capacity,
+        "num_envs": storage.ledger.envs,
+        "origin": storage.ledger.origin,
+        "store": place(storage.store),
+        "frozen": storage.device.frozen,
     }
 
 
@@ -93,44 +98,72 @@ def described_fields(description: Json, keep_stores: bool) -> dict[str, AnyField
     return fields
 
 
-def cursors_of(buffer: Buffer) -> Tensors:
+def cursors_of(storage: Storage) -> Tensors:
     """Copies of all that is kept for each env."""
-    ledger = buffer.ledger
-    arrays = {"head": ledger.head, "oldest": ledger.oldest, "closed": ledger.cursors.closed}
+    ledger = storage.ledger
+    arrays = {"head": ledger.head, "oldest": ledger.oldest, "closed": ledger.closed}
     if ledger.episodic:
-        first = ledger.episodes(ledger.oldest)[0]
-        arrays["episode_first"] = buffer.backend.xp.where(ledger.oldest < ledger.head, first, -1)
+        first = ledger.episodes(ledger.oldest)[:, 0]
+        arrays["episode_first"] = torch.where(ledger.oldest < ledger.head, first, -1)
     cursors = {name: to_numpy(array).copy() for name, array in arrays.items()}
-    for number, column in enumerate(buffer.storage.columns.values()):
-        if isinstance(column, CompressedColumn):
-            cursors[f"{number}/first_unit"], cursors[f"{number}/end_unit"] = column.live_units()
+    if len(ledger.eras):
+        cursors["eras"] = ledger.eras
+    for number, ring in enumerate(storage.rings.values()):
+        if ring.archive:
+            cursors[f"{number}/first_unit"], cursors[f"{number}/end_unit"] = live_units(storage, ring.archive)
     return cursors
 
 
-def tracks_of(
-    buffer: Buffer, cursors: Tensors, opens: np.ndarray | None = None
-) -> dict[str, Track]:
-    """The buffer's tracks, by name. `opens` [capacity] takes the episode flags that are written."""
-    ledger, storage = buffer.ledger, buffer.storage
+def _put(rows: torch.Tensor, places: np.ndarray, values: np.ndarray) -> None:
+    """`rows[places] = values`, by their bytes."""
+    raw = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
+    index: Any = places
+    if (np.diff(places) == 1).all():
+        index = slice(places[0], places[-1] + 1)
+    if rows.is_cpu:
+        rows.view(torch.uint8).numpy()[index] = raw
+    else:
+        rows.view(torch.uint8)[index] = torch.tensor(raw, device=rows.device)
+
+
+def _restore(ring: Ring, capacity: int, ids: np.ndarray, values: np.ndarray) -> None:
+    assert ring.rows is not None
+    _put(ring.rows, ids % capacity, values)
+
+
+def _archive_track(archive: Archive, part: str, low: np.ndarray, high: np.ndarray) -> Track:
+    """Checkpoints copy an archive as it is. Unit u of env e has the id `u * envs + e` there."""
+    g, rows = archive.geometry, archive.data if part == "data" else archive.entries
+
+    def places(ids: np.ndarray) -> np.ndarray:
+        return ids % g.envs * g.units + ids // g.envs % g.units if part == "data" else ids % len(rows)
+
+    def read(ids: np.ndarray) -> np.ndarray:
+        return to_numpy(rows.index_select(0, torch.from_numpy(places(ids)).to(rows.device)))
+
+    return Track((rows.shape[1],), rows.dtype, low, high, read, lambda ids, v: _put(rows, places(ids), v))
+
+
+def tracks_of(storage: Storage, cursors: Tensors, opens: np.ndarray | None = None) -> dict[str, Track]:
+    """The tracks by name. `opens` [capacity] takes the episode flags that are written."""
+    ledger = storage.ledger
     steps = cursors["oldest"], cursors["head"]
     tracks = {}
-    for number, (name, column) in enumerate(storage.columns.items()):
-        if not isinstance(column, CompressedColumn):
-            access = partial(storage.read_to_host, name), partial(storage.restore, name)
-            form = column.shape, column.field.dtype
-            tracks[f"{number}/rows"] = Track(*form, *steps, *access, column.stamps)
+    for number, (name, ring) in enumerate(storage.rings.items()):
+        if ring.archive is None:
+            access = partial(storage.read_to_host, name), partial(_restore, ring, ledger.capacity)
+            form = stored_shape(ring.field), ring.field.dtype
+            tracks[f"{number}/rows"] = Track(*form, *steps, *access, ring.stamps)
             continue
+        if ring.archive.geometry.period:
+            tracks[f"{number}/index"] = _archive_track(ring.archive, "index", *steps)
         envs = np.arange(ledger.envs)
         units = [cursors[f"{number}/{end}_unit"] * ledger.envs + envs for end in ("first", "end")]
-        for part, live in (("index", steps), ("data", units)):
-            shape, dtype = column.layout[part]
-            if shape[1]:
-                access = partial(column.read_part, part), partial(column.write_part, part)
-                tracks[f"{number}/{part}"] = Track(shape[1:], dtype, live[0], live[1], *access)
+        tracks[f"{number}/data"] = _archive_track(ring.archive, "data", *units)
     if ledger.episodic:
 
         def read(ids: np.ndarray) -> np.ndarray:
-            return to_numpy(ledger.episodes(buffer.backend.xp.asarray(ids))[0]) == ids
+            return to_numpy(ledger.episodes(torch.from_numpy(ids).to(storage.device.place))[:, 0]) == ids
 
         def write(ids: np.ndarray, values: np.ndarray) -> None:
             opens[ids % ledger.capacity] = values  # type: ignore[index]
@@ -139,8 +172,12 @@ def tracks_of(
     return tracks
 
 
+def eras_of(cursors: Tensors) -> np.ndarray:
+    return cursors.get("eras", np.zeros((0, len(cursors["head"]) + 1), np.int64))
+
+
 class Restoration:
-    """A buffer being put together: write the chunks of its tracks in order, then `finish`."""
+    """A storage being put together: write the chunks of its tracks in order, then `finish`."""
 
     def __init__(
         self,
@@ -148,58 +185,53 @@ class Restoration:
         cursors: Tensors,
         device: Any,
         store: Store | None = None,
-        sources: dict[str, Any] | None = None,
+        mapped: Collection[str] = (),
     ) -> None:
-        self.description, self.cursors = description, cursors
-        self.buffer = Buffer.__new__(Buffer)
-        self.buffer._build(
+        self._description, self._cursors = description, cursors
+        self.storage = Storage(
             described_fields(description, keep_stores=store is None),
-            description["capacity"],
             description["num_envs"],
-            device,
+            description["capacity"],
             store or description["store"],
-            origin=description["origin"],
-            sources=sources,
+            choice.device_for(device),
+            description["origin"],
+            next_eras(eras_of(cursors), cursors["oldest"], cursors["head"]),
+            mapped,
         )
-        ledger = self.buffer.ledger
+        ledger = self.storage.ledger
         self._opens = np.zeros(ledger.capacity if ledger.episodic else 0, bool)
-        self.tracks = tracks_of(self.buffer, cursors, self._opens)
+        self.tracks = tracks_of(self.storage, cursors, self._opens)
 
     def write(self, name: str, ids: np.ndarray, values: np.ndarray) -> None:
         live = self.tracks[name].holds(ids)
         if not live.all():
             ids, values = ids[live], values[live]
         if len(ids):
-            with self.buffer.backend.guard():
+            with self.storage.device.lock, self.storage.device:
                 self.tracks[name].write(ids, values)
 
-    def finish(self) -> Buffer:
-        buffer, cursors = self.buffer, self.cursors
-        with buffer.backend.guard():
-            _replay(buffer.ledger, cursors, self._opens)
-            for number, column in enumerate(buffer.storage.columns.values()):
-                if isinstance(column, CompressedColumn):
-                    column.resume(cursors[f"{number}/end_unit"])
-        buffer.frozen = self.description["frozen"]
-        return buffer
-
-
-def _replay(ledger: Ledger, cursors: Tensors, opens: np.ndarray) -> None:
-    """Rebuild the ledger by accounting for the live steps once more."""
-    xp, envs, oldest = ledger.backend.xp, ledger.envs, cursors["oldest"]
-    ledger.restart(xp.asarray(oldest))
-    lengths, done = (cursors["head"] - oldest) // envs, 0
-    for stop in np.unique(lengths).tolist():
-        while done < stop:
-            length = min(stop - done, max(1, (1 << 20) // envs))
-            first = None
+    def finish(self) -> Storage:
+        storage, cursors = self.storage, self._cursors
+        ledger, head = storage.ledger, cursors["head"].copy()
+        with storage.device.lock, storage.device:
+            ledger.resume(cursors["oldest"].copy(), cursors.get("episode_first", head).copy())
             if ledger.episodic:
-                ids = oldest + np.arange(done, done + length)[:, None] * envs
-                first = xp.asarray(opens[ids % ledger.capacity])
-            ledger.advance(length, None, xp.asarray(lengths > done), first, None)
-            done += length
-    ledger.grown = False
-    ledger.cursors.closed[:] = xp.asarray(cursors["closed"])
-    if ledger.episodic:  # the oldest episodes may have begun before the oldest steps
-        rows = ledger.cursors.episode_of[xp.asarray(oldest[lengths > 0] % ledger.capacity)]
-        ledger.cursors.bounds[:, 0][rows] = xp.asarray(cursors["episode_first"][lengths > 0])
+                self._replay()
+            ledger.head.copy_(torch.from_numpy(head))
+            ledger.gained = ledger.ring
+            for number, ring in enumerate(storage.rings.values()):
+                if ring.archive:
+                    ring.archive.cursor.copy_(torch.tensor(cursors[f"{number}/end_unit"], device="cpu"))
+        storage.device.frozen = self._description["frozen"]
+        return storage
+
+    def _replay(self) -> None:
+        """Account for the live steps once more, which also writes their boundary flags anew."""
+        storage, ledger, oldest = self.storage, self.storage.ledger, self._cursors["oldest"]
+        flags = {name: ring for name, ring in storage.rings.items() if name in BOUNDARY_FLAGS}
+        accountant = Writer(storage.device, ledger.cursors, flags, ledger.numbers)
+        lengths = (self._cursors["head"] - oldest) // ledger.envs
+        for steps, envs in rounds(lengths, min(1 << 20, 4096 * ledger.envs)):
+            opens = torch.from_numpy(self._opens[(oldest[envs] + steps * ledger.envs) % ledger.capacity])
+            accountant.append(opening_flags(storage, opens), len(steps), envs, None, None, 0)
+        ledger.end_episode(self._cursors["closed"])

@@ -13,7 +13,7 @@ from gpubuf.datasets.dataset import not_bytes
 from gpubuf.datasets.stream import Spec
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField, Field, Image, squeezed
-from gpubuf_kernels.arrays import NUMPY_DTYPES, TORCH_DTYPES
+from gpubuf_kernels.dtypes import NUMPY_DTYPES, TORCH_DTYPES
 
 
 def field_for(spec: Spec) -> AnyField:

@@ -1,24 +1,35 @@
 """Transitions whose goals are replaced by what was really achieved."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
-from gpubuf import arguments, inputs
+from gpubuf import arguments
+from gpubuf._store import inputs
+from gpubuf._store.batches import Batches, Output
+from gpubuf._store.device import Array
+from gpubuf._store.draw import Draw, Gathering, Seating
 from gpubuf.buffer import Buffer
 from gpubuf.fields import Image
-from gpubuf.samplers.base import Plan
-from gpubuf.samplers.batches import Output
-from gpubuf.samplers.transitions import Horizon, Transitions
-from gpubuf_kernels.arrays import Array, to_tensor
-from gpubuf_kernels.types import RANDOM_BITS
+from gpubuf.samplers.base import DEFAULT_PIXELS, PixelForms, Sampler
+from gpubuf.samplers.options import constructor
+from gpubuf.samplers.transitions import Transitions
+from gpubuf.selectors import Selector
+from gpubuf_kernels.core.structs import RANDOM_BITS
+from gpubuf_kernels.dtypes import NUMPY_DTYPES, TORCH_DTYPES
+from gpubuf_kernels.plan.plan import Goals, View
 
 STRATEGIES = ("future", "final", "episode", "random")
 
 
 class Hindsight(Transitions):
     """Transitions in which a share of the rows get another step's achieved goal as their goal.
+
+    A draw plans twice with the same random numbers: once to gather the callbacks' arguments, and
+    once, with their answers, for the batch.
 
     Args:
         reward_fn: `(achieved, desired, **reward_keys)`, tensors `[N, ...]` as they were added, to
@@ -29,28 +40,45 @@ class Hindsight(Transitions):
         terminated_fn: `(achieved, desired)` to bool `[N]`; replaces the flag in relabelled rows.
         reward_keys: further fields of the later step, passed to `reward_fn` by keyword.
         achieved, desired: the names of the goal fields.
-        **options: as in `Transitions`, except `returns`.
+        gamma, n_step, next_keys, offsets, lookahead: as for `Transitions`.
+        returns: must be false, since stored rewards are for the original goal.
+        keys, pixels, stride, select, subset, seed: as for every `Sampler`.
     """
 
+    @constructor
     def __init__(
         self,
         buffer: Buffer,
         reward_fn: Callable[..., torch.Tensor],
         *,
+        gamma: float,
         strategy: Literal["future", "final", "episode", "random"] = "future",
         ratio: float = 0.8,
         terminated_fn: Callable[..., torch.Tensor] | None = None,
         reward_keys: Iterable[str] = (),
         achieved: str = "achieved_goal",
         desired: str = "desired_goal",
-        **options: Any,
+        n_step: int = 1,
+        next_keys: Iterable[str] | None = None,
+        offsets: Mapping[str, Any] | None = None,
+        lookahead: int = 0,
+        returns: bool = False,
+        keys: Iterable[str] | None = None,
+        pixels: PixelForms = DEFAULT_PIXELS,
+        stride: int = 1,
+        select: Selector | None = None,
+        subset: Any = None,
+        seed: int | None = None,
     ) -> None:
+        Sampler.__init__(self, buffer, keys, pixels, stride, select, subset, seed)
         if not callable(reward_fn) or not (terminated_fn is None or callable(terminated_fn)):
             raise TypeError("reward_fn and terminated_fn must be functions of (achieved, desired)")
-        if options.get("returns"):
-            raise ValueError("Hindsight cannot give returns: stored ones are for the original goal")
+        if returns:
+            raise ValueError("returns=True is refused: stored rewards are for the original goal")
         self.reward_fn, self.terminated_fn = reward_fn, terminated_fn
         self.strategy = arguments.choice("strategy", strategy, STRATEGIES)
+        if strategy == "random" and subset is not None:
+            raise ValueError('"random" goals would come from outside the subset; choose another strategy')
         self.ratio = arguments.real("ratio", ratio, 0, 1)
         self.reward_keys = arguments.names("reward_keys", reward_keys, buffer.fields)
         self.achieved, self.desired = achieved, desired
@@ -64,92 +92,89 @@ class Hindsight(Transitions):
                 f"the goals {achieved!r} and {desired!r} must be alike, not "
                 f"{buffer.fields[achieved]} and {buffer.fields[desired]}"
             )
-        self._goal_outputs: dict[str, str] = {}  # the outputs that show the goal, and their roles
-        super().__init__(buffer, **options)
+        self._questions: _Questions | None = None
+        self._captured: list[_Questions] = []  # graphs go on using them
+        self._describe(gamma, n_step, next_keys, offsets, lookahead, False)
+        self._draw.computed("relabelled", Output(torch.bool), self._goals.relabelled)
+        self._finish()
 
-    def _observe(self, name: str, key: str, role: str) -> None:
+    def _choose_goals(self) -> None:
+        strategies = (self.strategy == name for name in ("final", "future", "random"))
+        places = self._draw.reserve(1), self._draw.reserve(8)
+        threshold = int(self.ratio * 2**RANDOM_BITS)
+        self._goals = self._draw.goals = Goals(threshold, *strategies, 0, *places)  # type: ignore[call-arg]
+
+    def _observe(self, name: str, key: str, view: View, shape: tuple[int, ...]) -> None:
         if key != self.desired:
-            return super()._observe(name, key, role)
-        self._compute(name, self._delivery(key)[1])
-        self._goal_outputs[name] = role
+            return super()._observe(name, key, view, shape)
+        # A new goal stands still, so its frame fills a stack.
+        delivery, chooser = self._delivery(key), self._goals.relabelled
+        goal = _still(self._draw, view.count * delivery.stack)._replace(chooser=chooser, chosen=True)
+        kept = view._replace(chooser=chooser, chosen=False)
+        self._draw.fetch(name, key, kept, delivery, shape, instead=(self.achieved, goal))
 
-    def _history(self, role: str | None = None) -> int:
-        goals = self._delivery(self.desired)[0].stack - 1 if self._goal_outputs else 0
-        return max(super()._history(role), goals)
+    def _check_n_step(self, n_step: int) -> int:
+        for questions in self._captured:
+            if min(n_step, self._ledger.ring) > questions.steps:
+                raise ValueError(
+                    f"a CUDA graph holds this sampler's callbacks for {questions.steps} steps, so "
+                    f"n_step cannot rise to {n_step}; capture it at the largest n_step"
+                )
+        return n_step
 
-    def _begin(self, *args: Any) -> None:
-        self._compute("relabelled", Output(torch.bool))
-        self._goal_form, self._goal_output = self._delivery(self.desired)
-        super()._begin(*args)
-
-    def _plan(self, starts: Array) -> Plan:
-        xp = self._xp
-        first, end = self._ledger.episodes(starts)
-        last = end - self._ledger.envs
-        bits = self._backend.kernels.random_bits(self._stream, len(starts))
-        relabelled = bits < int(self.ratio * 2**RANDOM_BITS)
-        goals = xp.contiguous(self._goal_steps(starts, first, last))
-        (new,) = self.buffer.storage.read([self.achieved], goals)
-        horizon = self._rescored(self._horizon(starts, last), last, new, relabelled)
-        plan = self._summed(starts, last, horizon)
-        plan.values["relabelled"] = relabelled
-        if self._goal_outputs:
-            if self._goal_form.channels:
-                new = self._goal(self.achieved, goals, moving=False)
-            chosen = relabelled.reshape(-1, *[1] * (new.ndim - 1))
-            for name, role in self._goal_outputs.items():
-                stored = self._goal(self.desired, plan.ids[role], moving=True)
-                plan.values[name] = xp.where(chosen, new, stored)
-        return plan
-
-    def _goal_steps(self, starts: Array, first: Array, last: Array) -> Array:
-        xp, ledger = self._xp, self._ledger
-        if self.strategy == "final":
-            return last
-        if self.strategy == "random":
-            uniform = self._backend.kernels.uniform
-            return uniform(self._stream, ledger.oldest, ledger.head, len(starts))[:, 0]
-        if self.strategy == "future":
-            low = starts + ledger.envs
-        else:
-            low = xp.maximum(first, ledger.oldest[starts % ledger.envs])
-        return last - self._below((last - low) // ledger.envs + 1) * ledger.envs
-
-    def _rescored(self, horizon: Horizon, last: Array, goals: Array, relabelled: Array) -> Horizon:
+    def _run(self, gathering: Gathering, seating: Seating, tensors: Sequence[torch.Tensor], starts: Array | None) -> int | None:
         """Callbacks see every row, so that shapes do not depend on which are relabelled."""
-        xp, storage = self._xp, self.buffer.storage
-        after = xp.minimum(horizon.ids + self._ledger.envs, last).reshape(-1)
-        achieved, *others = map(to_tensor, storage.read((self.achieved, *self.reward_keys), after))
-        desired = to_tensor(xp.concatenate([goals] * len(horizon.ids)))
+        steps, count, questions = min(self._n_step, self._ledger.ring), seating[0], self._questions
+        if questions is None or questions.steps < steps:
+            questions = self._questions = _Questions(self, steps)
+        if self._device.capturing and questions not in self._captured:
+            self._captured.append(questions)
+        rows = questions.steps * count
+        asked = questions.batches.tensors(rows)
+        if fault := questions.draw.fill(questions.gathering, (count, count, 0, 0), asked, starts):
+            return fault
+        achieved, desired, *rest = questions.batches.finish(asked).values()
+        ends = None
+        if self.terminated_fn is not None:  # it gets copies of its own, and so may work in place
+            ends = self._answer("terminated_fn", self.terminated_fn(*rest[-2:]), rows, 1)
+        scores = self.reward_fn(achieved, desired, **dict(zip(self.reward_keys, rest, strict=False)))
+        scores = self._answer("reward_fn", scores, rows, prod(self.buffer.fields["reward"].shape))
+        return self._draw.fill(gathering, seating, tensors, starts, (scores, ends))
 
-        terminated = horizon.terminated
-        if self.terminated_fn is not None:
-            ends = self.terminated_fn(achieved.clone(), desired.clone())  # it may work in place
-            ends = xp.truth(self._answer("terminated_fn", ends, (*terminated.shape, 1)))
-            terminated = xp.where(relabelled, ends[..., 0], terminated)
-        further = dict(zip(self.reward_keys, others, strict=True))
-        scores = self.reward_fn(achieved, desired, **further)
-        reward = xp.where(
-            relabelled[:, None],
-            xp.cast(self._answer("reward_fn", scores, horizon.reward.shape), torch.float64),
-            xp.cast(horizon.reward, torch.float64),
-        )
-        return horizon._replace(reward=reward, terminated=terminated)
-
-    def _answer(self, name: str, answer: Any, shape: tuple[int, ...]) -> Array:
-        """A callback's result `[N]` or `[N, W]`, reshaped to `[n, B, W]`."""
-        rows, width = shape[0] * shape[1], shape[2]
+    def _answer(self, name: str, answer: Any, rows: int, width: int) -> Array:
+        """A callback's result, which must be `[N]` or `[N, W]`."""
         found = tuple(getattr(answer, "shape", ()))
         if found != (rows, width) and (found, width) != ((rows,), 1):
             expected = [rows] if width == 1 else [rows, width]
             raise ValueError(f"{name} must return a tensor {expected}, not the shape {list(found)}")
-        return self._xp.asarray(inputs.as_array(name, answer)).reshape(shape)
+        if not (isinstance(answer, torch.Tensor) and inputs.is_ready(answer, self._device)):
+            answer = inputs.as_array(name, answer, self._device)
+            answer = answer if isinstance(answer, np.ndarray) else answer.to(self._device.place)
+        if answer.dtype not in (TORCH_DTYPES if isinstance(answer, np.ndarray) else NUMPY_DTYPES):
+            raise TypeError(f"{name} must return real numbers or truth values, not {answer.dtype}")
+        return answer
 
-    def _goal(self, key: str, ids: Array, moving: bool) -> Array:
-        """A goal field as it is delivered. A new goal stands still, so its frame fills a stack."""
-        form, output = self._goal_form, self._goal_output
-        out = self._xp.empty((len(ids), *output.after), output.dtype)
-        if form.stack > 1:
-            ids = self._stack_ids(ids) if moving else ids[:, None] + self._xp.zeros(form.stack)
-        self._backend.kernels.gather([self.buffer.storage.columns[key].read(ids, out, form)])
-        return out
+
+def _still(draw: Draw, count: int) -> View:
+    """The goal's step, so many times."""
+    assert draw.goals is not None
+    if count == 1:
+        return View(draw.goals.goal)
+    with draw.device.lock, draw.device:
+        return View(draw.goals.goal, count, draw.device.state(count))
+
+
+class _Questions:
+    """The draw of the callbacks' arguments, `[steps * B, ...]` with the steps outermost."""
+
+    def __init__(self, sampler: Hindsight, steps: int) -> None:
+        self.steps, device = steps, sampler._device
+        self.draw = draw = Draw(sampler._starts, sampler._random, spends=False)
+        draw.goals = sampler._goals._replace(relabelled=draw.reserve(1), goal=draw.reserve(8))
+        later = View(count=steps, offsets=device.constant(np.arange(steps) + 1), bounded=True)
+        goals = [(sampler.achieved, later), (sampler.achieved, _still(draw, steps))]
+        fetches = goals + [(key, later) for key in sampler.reward_keys]
+        for number, (key, view) in enumerate(fetches + goals * (sampler.terminated_fn is not None)):
+            draw.fetch(str(number), key, view, None, (steps,), time_major=True)
+        self.gathering = draw.gather_into(list(draw.outputs))
+        self.batches = Batches(device, {k: o._replace(before=()) for k, o in draw.outputs.items()})

@@ -1,58 +1,59 @@
 """Rows of several samplers in one batch."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate, combinations, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gpubuf import arguments
+from gpubuf._store.batches import Batch, Batches, Output
+from gpubuf._store.draw import Seating
 from gpubuf.errors import NotReady
-from gpubuf.samplers.base import Sampler
-from gpubuf.samplers.batches import Batch, Batches, Output
-from gpubuf_kernels.arrays import Array
-from gpubuf_kernels.types import Placement
+from gpubuf.samplers.base import Sampler, Target
+from gpubuf.samplers.options import Options, constructor
 
 FILLS = {"weight": 1.0, "mask": True, "relabelled": False, "start_id": -1}
 """What rows get from a source that does not give these outputs."""
 
 
-class Seating(NamedTuple):
+class _Seats(NamedTuple):
+    """Where each source's rows go."""
+
     counts: tuple[int, ...]
-    places: list[Placement]
-    source: Array  # int64 [B]
+    sources: list[tuple[Sampler, Target, Seating]]  # those with rows
+    table: torch.Tensor | None  # int64 [B], if they are interleaved...
+    stream: int  # ...and the stream that it was uploaded on
 
 
-class Mix:
+class Mix(Options):
     """Each sampler gathers its rows straight into one batch, which gains an int64 "source" [B].
+
+    >>> online, shown = Buffer({"x": Field()}, 1), Buffer({"x": Field()}, 1)
+    >>> online.add({"x": [1]}), shown.add({"x": [2]})
+    (None, None)
+    >>> Mix(Windows(online, 1), Windows(shown, 1)).sample(2, 1)["x"].tolist()
+    [[1.0], [1.0], [2.0]]
 
     Args:
         interleave: spread each source's rows evenly, instead of one source after another.
     """
 
+    @constructor
     def __init__(self, *samplers: Sampler, interleave: bool = False) -> None:
         if not samplers or not all(isinstance(sampler, Sampler) for sampler in samplers):
-            raise TypeError("Mix takes one or more of Windows, Transitions and Hindsight")
+            raise TypeError("Mix takes one or more of Windows, Clips, Transitions and Hindsight")
         if len(devices := {str(sampler.buffer.device) for sampler in samplers}) > 1:
             raise ValueError(f"Mix needs its buffers on one device, not on {sorted(devices)}")
         self.samplers = samplers
         self.interleave = bool(interleave)
-        self.outputs = _common_outputs(samplers)
-        self._missing = [[name for name in self.outputs if name not in s.outputs] for s in samplers]
-        self.outputs["source"] = Output(torch.int64)
-        self._backend = samplers[0].buffer.backend
-        self._batches = Batches(self._backend, self.outputs)
-        self._seating: Seating | None = None
-        pairs = combinations({sampler.buffer.ledger for sampler in samplers}, 2)
-        self._copies = [(a, b) for a, b in pairs if a.origin == b.origin]
-        self._check_copies()
-
-    def _check_copies(self) -> None:
-        if any(a.grown and b.grown for a, b in self._copies):
-            raise ValueError(
-                "Mix cannot join copies of one buffer that have both gained steps: they give the "
-                "same ids to different steps. Extend a new Buffer with one copy's steps() instead."
-            )
+        outputs = _common_outputs(samplers) | {"source": Output(torch.int64)}
+        self._targets = [_target(sampler, index, outputs) for index, sampler in enumerate(samplers)]
+        self._device = samplers[0]._device
+        self._batches = Batches(self._device, outputs)
+        self._seats = _Seats((), [], None, 0)
+        self._captured: list[_Seats] = []  # graphs go on reading their tables
 
     def ready(self, *counts: int) -> bool:
         """Whether every sampler has something to draw, or every one whose count is not 0."""
@@ -66,54 +67,45 @@ class Mix:
 
     def sample(self, *counts: int, out: Batch | None = None) -> Batch:
         """Draw `counts[i]` rows from sampler i. `out` is an earlier batch to refill."""
-        counts = self._check(counts)
+        seats = self._seats
+        if self.interleave or counts != seats.counts or not counts:
+            seats = self._seat(counts)
+        for sampler, _, _ in seats.sources:  # before any of them uses up random numbers or windows
+            try:
+                sampler._require_ready()
+            except NotReady as error:
+                raise NotReady(f"sampler {self.samplers.index(sampler)} of the Mix has {error}") from None
+        tensors = self._batches.tensors(sum(seats.counts), out)
+        # One buffer's lock at a time, so that mixes in other orders cannot deadlock.
+        for sampler, target, seating in seats.sources:
+            sampler._fill(target, seating, tensors)
+        return self._batches.finish(tensors, out)
+
+    def _seat(self, counts: tuple[int, ...]) -> _Seats:
+        seats, device = self._seats, self._device
+        with device.lock, device:
+            if not counts or counts != seats.counts or not (device.capturing or device.stream == seats.stream):
+                seats = self._seats = self._new_seats(self._check(counts))
+            if device.capturing:
+                self._captured.append(seats)
+        return seats
+
+    def _new_seats(self, counts: tuple[int, ...]) -> _Seats:
         if not (total := sum(counts)):
             raise ValueError("Mix needs at least one row, and every count is 0")
-        for index, count in enumerate(counts):
-            try:
-                if count:  # before any of them uses up random numbers or fresh windows
-                    self.samplers[index].require_ready()
-            except NotReady as error:
-                raise NotReady(f"sampler {index} of the Mix has {error}") from None
-        with self._backend.guard():
-            seating = self._seat(counts)
-            if out is None:
-                arrays = {name: self._batches.allocate(name, total) for name in self.outputs}
-            else:
-                arrays = self._batches.borrow(out, total)
-            arrays["source"][:] = seating.source
-        # One buffer's guard at a time, so that mixes in other orders cannot deadlock.
-        for sampler, count, place, missing in zip(
-            self.samplers, counts, seating.places, self._missing, strict=True
-        ):
-            if count:
-                sampler.fill(arrays, count, place)
-                for name in missing:
-                    constant = self._backend.xp.full(FILLS[name], self.outputs[name].dtype)
-                    self._batches.put(arrays, name, constant, count, place)
-        if self._copies:
-            self._check_copies()
-        return self._batches.finish(arrays) if out is None else out
-
-    def _seat(self, counts: tuple[int, ...]) -> Seating:
-        # A graph must own what it reads, so it gets a seating of its own.
-        capturing = self._backend.capturing
-        if self._seating is not None and self._seating.counts == counts and not capturing:
-            return self._seating
-        xp, total = self._backend.xp, sum(counts)
-        source = xp.concatenate([xp.zeros(count) + index for index, count in enumerate(counts)])
-        offsets = list(accumulate(counts, initial=0))
-        places = [Placement(total, offset) for offset in offsets[:-1]]
+        table = None
         if self.interleave:
-            centres = [(xp.cast(xp.arange(n), torch.float64) + 0.5) / max(n, 1) for n in counts]
-            order = xp.argsort(xp.concatenate(centres))
-            source, rows = source[order], xp.argsort(order)
-            spans = pairwise(offsets)
-            places = [Placement(total, 0, xp.copy(rows[start:stop])) for start, stop in spans]
-        seating = Seating(counts, places, source)
-        if not capturing:
-            self._seating = seating
-        return seating
+            centres = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+            table = self._device.upload(centres.argsort(kind="stable").argsort())
+        sources = [
+            (sampler, target, (count, total, offset, 0 if table is None else table.data_ptr() + 8 * offset))
+            for sampler, target, count, offset in zip(self.samplers, self._targets, counts, accumulate(counts, initial=0), strict=False)
+            if count
+        ]
+        return _Seats(counts, sources, table, self._device.stream)
+
+    def __repr__(self) -> str:
+        return f"Mix({', '.join(map(repr, self.samplers))}{', interleave=True' * self.interleave})"
 
     def batches(self, *counts: int) -> Iterator[Batch]:
         """Batches without end."""
@@ -132,17 +124,26 @@ class Mix:
             sampler.load_state_dict(part)
 
 
+def _target(sampler: Sampler, index: int, outputs: Mapping[str, Output]) -> Target:
+    device, constants = sampler._device, {}
+    with device.lock, device:
+        for name in (name for name in outputs if name not in sampler._draw.outputs):
+            output, value = outputs[name], index if name == "source" else FILLS[name]
+            constants[name] = output, device.constant(np.full(output.after, value), output.dtype)
+    return Target(list(outputs), constants)
+
+
 def _common_outputs(samplers: tuple[Sampler, ...]) -> dict[str, Output]:
     outputs: dict[str, Output] = {}
     for index, sampler in enumerate(samplers):
-        for name, output in sampler.outputs.items():
+        for name, output in sampler._draw.outputs.items():
             if outputs.setdefault(name, output) != output:
                 raise ValueError(
                     f"Mix cannot join {name!r}: sampler {index} gives {output.describe()}, and an "
                     f"earlier one {outputs[name].describe()}"
                 )
     for index, sampler in enumerate(samplers):
-        if lacking := [name for name in outputs if name not in sampler.outputs | FILLS]:
+        if lacking := [name for name in outputs if name not in sampler._draw.outputs and name not in FILLS]:
             raise ValueError(
                 f"Mix needs the same keys from all, and sampler {index} lacks {lacking}"
             )

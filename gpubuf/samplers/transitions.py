@@ -1,45 +1,58 @@
 """Single steps with what followed them."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from math import prod
+from typing import Any
 
 import torch
 
 from gpubuf import arguments
-from gpubuf.backend import require
+from gpubuf._store.batches import Output
 from gpubuf.buffer import Buffer
-from gpubuf.fields import MEANINGFUL, OUTCOMES, Image, check_scalar
-from gpubuf.samplers.base import Plan, Sampler
-from gpubuf.samplers.batches import Output
-from gpubuf_kernels.arrays import Array
-from gpubuf_kernels.twin.returns import Sums, fold
-from gpubuf_kernels.types import Rule
-
-
-class Horizon(NamedTuple):
-    """The `n_step` steps from each start on, held at the episode's last stored step: [n, B]."""
-
-    ids: Array
-    usable: Array  # whether the step's reward may be summed; None for one step, which always may
-    reward: Array  # [n, B, W]
-    terminated: Array
-    discount: Array  # None unless the buffer stores it
+from gpubuf.fields import MEANINGFUL, OUTCOMES, Image, check_scalar, is_result
+from gpubuf.samplers.base import DEFAULT_PIXELS, PixelForms, Sampler
+from gpubuf.samplers.offsets import Offsets, check_offsets
+from gpubuf.samplers.options import constructor
+from gpubuf.selectors import Selector
+from gpubuf_kernels.core.structs import Numbers
+from gpubuf_kernels.ledger.queue import Rule
+from gpubuf_kernels.plan.plan import GAMMA, N_STEP, Sums, View
 
 
 class Transitions(Sampler):
     """Steps `[B, ...]` with `next_<key>`, `reward`, `discount` and `terminated`.
 
-    The target of a value function is `reward + discount * value(next_obs)`.
+    From step t, k rewards are summed: `n_step`, or fewer at a termination, at the episode's last
+    observation and at the newest step. With the stored discounts d, which are 1 if there are none::
+
+        reward     = sum(r[t + i] * prod(gamma * d[t + j] for j in range(i)) for i in range(k))
+        discount   = 0 if terminated else prod(gamma * d[t + j] for j in range(k))
+        next_<key> = key[t + k]
+
+    So the target of a value function is `reward + discount * value(next_obs)`.
+
+    >>> flag = Field((), torch.bool)
+    >>> buffer = Buffer({"x": Field(), "reward": Field(), "terminated": flag, "is_last": flag}, 9)
+    >>> steps = {"x": [0, 1, 2], "reward": [1, 2, 0], "terminated": [0, 0, 0]}
+    >>> buffer.extend(steps, env=0, episode=True)
+    >>> transitions = Transitions(buffer, gamma=0.5, n_step=2)
+    >>> batch = transitions.at(transitions.starts())
+    >>> [batch[key].tolist() for key in ("x", "next_x", "reward", "discount")]
+    [[0.0, 1.0], [2.0, 2.0], [2.0, 2.0], [0.25, 0.5]]
 
     Args:
-        gamma: the discount for each step.
-        n_step: how many rewards are summed, unless the episode or the data ends first.
+        gamma: the discount for each step. It can be set at any time, and so can `n_step`.
+        n_step: the most rewards to sum.
         next_keys: the fields that get a `next_<key>`. By default, the observations among `keys`.
+        offsets: fields to deliver as `Clips` does, with "edge" and a `<key>_mask`.
         lookahead: unless 0, adds `future_<key>` from up to this many steps on, and `future_offset`.
         returns: draws from closed episodes, and adds `mc_return`, `final_<key>`, `final_discount`.
-        **common: `keys`, `pixels`, `stride`, `select` and `seed`, as in `Sampler`.
+        keys, pixels, stride, select, subset, seed: as for every `Sampler`.
     """
 
+    _SETTABLE = frozenset({"gamma", "n_step"})
+
+    @constructor
     def __init__(
         self,
         buffer: Buffer,
@@ -47,119 +60,131 @@ class Transitions(Sampler):
         gamma: float,
         n_step: int = 1,
         next_keys: Iterable[str] | None = None,
+        offsets: Mapping[str, Any] | None = None,
         lookahead: int = 0,
         returns: bool = False,
-        **common: Any,
+        keys: Iterable[str] | None = None,
+        pixels: PixelForms = DEFAULT_PIXELS,
+        stride: int = 1,
+        select: Selector | None = None,
+        subset: Any = None,
+        seed: int | None = None,
     ) -> None:
-        super().__init__(buffer, **common)
-        fields = buffer.fields
-        self.gamma = arguments.real("gamma", gamma, 0, 1)
-        self.n_step = arguments.integer("n_step", n_step, 1)
+        super().__init__(buffer, keys, pixels, stride, select, subset, seed)
+        self._describe(gamma, n_step, next_keys, offsets, lookahead, returns)
+        self._finish()
+
+    def _describe(
+        self,
+        gamma: float,
+        n_step: int,
+        next_keys: Iterable[str] | None,
+        offsets: Mapping[str, Any] | None,
+        lookahead: int,
+        returns: bool,
+    ) -> None:
+        fields = self.buffer.fields
+        with self._device.lock, self._device:
+            self._settings = self._device.state(2, torch.float64)
+        self.gamma, self.n_step = gamma, n_step
+        self._initial = {"gamma": self.gamma, "n_step": self.n_step}
         self.lookahead = arguments.integer("lookahead", lookahead, 0)
-        self.returns = bool(returns)
+        self.returns, self.offsets = bool(returns), offsets and dict(offsets)
         if next_keys is None:
-            next_keys = (
-                key for key in self.keys if key not in MEANINGFUL and not key.startswith("action/")
-            )
+            next_keys = (key for key in self.keys if key not in MEANINGFUL and not is_result(key))
         self.next_keys = arguments.names("next_keys", next_keys, fields)
         if missing := [name for name in ("reward", "terminated") if name not in fields]:
-            raise ValueError(f"{type(self).__name__} needs the fields {missing}")
+            raise ValueError(f"the buffer needs the fields {missing}")
         if isinstance(fields["reward"], Image):
             raise ValueError("the field 'reward' must be a Field, not an Image")
-        self._outcomes = [name for name in OUTCOMES if name in fields]
-        for name in self._outcomes[1:]:
+        for name in fields.keys() & {"terminated", "discount"}:
             check_scalar(name, fields[name])
-        self._flags_are_floats = fields["terminated"].dtype.is_floating_point
+        chunks = check_offsets({} if offsets is None else offsets, self._storage, "edge")
+        if summed := [key for key in chunks if key in OUTCOMES]:
+            raise ValueError(f"offsets cannot name {summed}, which are sums here; Clips gives them step by step")
 
-        for key in self.keys:
-            if key not in OUTCOMES:
-                self._observe(key, key, "now")
-        roles = ["next"] + ["future"] * bool(self.lookahead) + ["final"] * self.returns
-        for role in roles:
+        now = {key: Offsets(View(), (), 0, 0) for key in self.keys if key not in OUTCOMES} | chunks
+        back = max([self._history(self.next_keys), *(f.behind + self._history([k]) for k, f in now.items())])
+        rule = Rule(2, span=2, ends=True, closed_only=self.returns, back=back)
+        draw = self._begin(rule, 1, "a closed episode" if self.returns else "the next step of its episode")
+        self._choose_goals()
+        anchors = {"next": True, "future": self.lookahead, "final": self.returns}
+        anchors = {role: draw.reserve(8) for role, wanted in anchors.items() if wanted}
+        for key, (view, shape, _, _) in now.items():
+            self._observe(key, key, view, shape)
+        for key, (view, shape, _, _) in chunks.items():
+            draw.show(f"{key}_mask", view._replace(mask=True), shape)
+        for role, anchor in anchors.items():
             for key in self.next_keys:
-                self._observe(f"{role}_{key}", key, role)
-        dtype = torch.float64 if fields["reward"].dtype is torch.float64 else torch.float32
-        reward = Output(dtype, fields["reward"].shape)
+                self._observe(f"{role}_{key}", key, View(anchor), ())
+        draw.sums = self._sums(anchors)
+        draw.show("id", View())
+
+    def _choose_goals(self) -> None:
+        """Where `Hindsight` does."""
+
+    def _observe(self, name: str, key: str, view: View, shape: tuple[int, ...]) -> None:
+        self._draw.fetch(name, key, view, self._delivery(key), shape)
+
+    def _sums(self, anchors: Mapping[str, int]) -> Sums:
+        draw, rings = self._draw, self._storage.rings
+        stored = rings["reward"].field
+        dtype = torch.float64 if stored.dtype is torch.float64 else torch.float32
+        reward = Output(dtype, stored.shape)
         # With the reward's rank, `reward + discount * value` cannot broadcast to [B, B].
-        discount = Output(dtype, (1,) * len(reward.after))
-        self._compute("reward", reward)
-        self._compute("discount", discount)
-        self._compute("terminated", discount._replace(dtype=torch.bool))
-        self._compute("id", Output(torch.int64))
-        if self.lookahead:
-            self._compute("future_offset", Output(torch.int64))
-        if self.returns:
-            self._compute("mc_return", reward)
-            self._compute("final_discount", discount)
-        horizon = min(self.n_step, self._ledger.ring)
-        self._offsets = self._backend.state((horizon, 1))
-        self._offsets[:, 0] = self._xp.arange(horizon) * buffer.num_envs
+        discount = Output(dtype, (1,) * len(stored.shape))
+        factors = rings.get("discount")
+        return Sums(
+            settings=self._settings,
+            reward=Numbers(rings["reward"].rows, stored.dtype),
+            width=prod(stored.shape),
+            discount=Numbers(factors.rows, factors.field.dtype) if factors else Numbers(None, dtype),
+            dtype=dtype,
+            lookahead=min(self.lookahead, self._ledger.ring),
+            number=0,
+            total=draw.computed("reward", reward),
+            factor=draw.computed("discount", discount),
+            terminated=draw.computed("terminated", discount._replace(dtype=torch.bool)),
+            next=anchors["next"],
+            future=anchors.get("future", -1),
+            future_offset=draw.computed("future_offset", Output(torch.int64)) if self.lookahead else -1,
+            final=anchors.get("final", -1),
+            final_total=draw.computed("mc_return", reward) if self.returns else -1,
+            final_factor=draw.computed("final_discount", discount) if self.returns else -1,
+        )
 
-        rule = Rule(2, span=2, ends=True, closed_only=self.returns, back=self._history())
-        needs = "a closed episode" if self.returns else "the next step of its episode"
-        self._begin(rule, 1, needs)
+    def _set(self, setting: int, value: float) -> None:
+        """On the device, where the replays of a graph see it."""
+        with self._device.lock, self._device:
+            self._settings[setting].fill_(value)
 
-    def _observe(self, name: str, key: str, role: str) -> None:
-        self._fetch(name, key, role)
+    @property
+    def gamma(self) -> float:
+        return self._gamma
 
-    def _plan(self, starts: Array) -> Plan:
-        last = self._ledger.episodes(starts)[1] - self._ledger.envs
-        return self._summed(starts, last, self._horizon(starts, last))
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._gamma = arguments.real("gamma", value, 0, 1)
+        self._set(GAMMA, self._gamma)
 
-    def _horizon(self, starts: Array, last: Array) -> Horizon:
-        xp = self._xp
-        steps = starts + self._offsets
-        ids = steps if len(steps) == 1 else xp.minimum(steps, last)
-        reward, terminated, *discount = self.buffer.storage.read(self._outcomes, ids)
-        if self._flags_are_floats:
-            require(
-                xp.isfinite(xp.cast(terminated, torch.float32)),
-                "'terminated' holds NaN or infinity",
-            )
-        terminated = xp.truth(terminated).reshape(ids.shape)
-        usable = None
-        if len(steps) > 1:
-            # An episode's last step has no successor, which only a termination can do without.
-            closed = self._ledger.is_closed(last + self._ledger.envs)
-            usable = (steps < last) | (terminated & closed & (steps == last))
-        factors = discount[0].reshape(ids.shape) if discount else None
-        return Horizon(ids, usable, reward.reshape(*ids.shape, -1), terminated, factors)
+    @property
+    def n_step(self) -> int:
+        return self._n_step
 
-    def _summed(self, starts: Array, last: Array, horizon: Horizon) -> Plan:
-        xp, envs = self._xp, self._ledger.envs
-        _, usable, reward, terminated, discount = horizon
-        if usable is None:
-            factor = xp.full(self.gamma, self.outputs["discount"].dtype)
-            if discount is not None:
-                factor = self.gamma * xp.cast(discount[0], torch.float64)
-            sums = Sums(reward[0], factor, 1, terminated[0])
-        else:
-            sums = fold(reward, terminated, discount, usable, self.gamma)
-        starts = xp.contiguous(starts)
-        ids = {"now": starts, "next": xp.minimum(starts + sums.count * envs, last)}
-        values = {
-            "id": starts,
-            "reward": sums.total,
-            "discount": xp.where(sums.terminated, 0.0, sums.factor),
-            "terminated": sums.terminated,
-        }
-        if self.lookahead:
-            reach = xp.minimum((last - starts) // envs, self.lookahead)
-            values["future_offset"] = xp.minimum(1 + self._below(reach), reach)
-            ids["future"] = starts + values["future_offset"] * envs
-        if self.returns:
-            rings = [self.buffer.storage.columns[name].source for name in self._outcomes]
-            rings += [None] * (3 - len(rings))
-            total, count = self._backend.kernels.returns(*rings, starts, last, envs, self.gamma)
-            ids["final"] = xp.minimum(starts + count * envs, last)
-            values["mc_return"] = total
-            values["final_discount"] = xp.full(self.gamma, torch.float64) ** count
-        for name, value in values.items():
-            output = self.outputs[name]
-            values[name] = xp.cast(value, output.dtype).reshape(len(starts), *output.after)
-        return Plan(ids, values)
+    @n_step.setter
+    def n_step(self, value: int) -> None:
+        self._n_step = self._check_n_step(arguments.integer("n_step", value, 1))
+        self._set(N_STEP, min(self._n_step, self._ledger.ring))
 
-    def _below(self, limits: Array) -> Array:
-        """Random integers in `[0, limit)`, or 0 where the limit is 0."""
-        bits = self._backend.kernels.random_bits(self._stream, len(limits))
-        return bits % self._xp.maximum(limits, 1)
+    def _check_n_step(self, n_step: int) -> int:
+        return n_step
+
+    def state_dict(self) -> dict[str, Any]:
+        """As for every sampler, and `gamma` and `n_step` if they have been set to other values."""
+        now = {name: getattr(self, name) for name in self._initial}
+        return super().state_dict() | {k: v for k, v in now.items() if v != self._initial[k]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        for name, initial in self._initial.items():
+            setattr(self, name, state.get(name, initial))

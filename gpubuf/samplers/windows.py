@@ -3,18 +3,22 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import torch
-
 from gpubuf import arguments
 from gpubuf.buffer import Buffer
-from gpubuf.samplers.base import Plan, Sampler
-from gpubuf.samplers.batches import Output
-from gpubuf_kernels.arrays import Array
-from gpubuf_kernels.types import Rule
+from gpubuf.samplers.base import DEFAULT_PIXELS, PixelForms, Sampler
+from gpubuf.samplers.options import constructor
+from gpubuf.selectors import Selector
+from gpubuf_kernels.ledger.queue import Rule
+from gpubuf_kernels.plan.plan import View
 
 
 class Windows(Sampler):
     """Windows of `length` consecutive steps of one env: `[B, T, ...]`.
+
+    >>> buffer = Buffer({"x": Field()}, capacity=3)
+    >>> buffer.extend({"x": [0, 1, 2, 3, 4]}, env=0)
+    >>> Windows(buffer, length=3).sample(2)["x"].tolist()
+    [[2.0, 3.0, 4.0], [2.0, 3.0, 4.0]]
 
     Args:
         episodes: "cross" ignores boundaries, and "within" keeps clear of them. "pad" also starts
@@ -23,9 +27,10 @@ class Windows(Sampler):
         lag: fields delivered one step late, and zero on an episode's first step.
         first_only: fields fetched for the window's first step alone, as `[B, ...]`.
         time_major: deliver `[T, B, ...]`.
-        **common: `keys`, `pixels`, `stride`, `select` and `seed`, as in `Sampler`.
+        keys, pixels, stride, select, subset, seed: as for every `Sampler`.
     """
 
+    @constructor
     def __init__(
         self,
         buffer: Buffer,
@@ -35,34 +40,27 @@ class Windows(Sampler):
         lag: Iterable[str] = (),
         first_only: Iterable[str] = (),
         time_major: bool = False,
-        **common: Any,
+        keys: Iterable[str] | None = None,
+        pixels: PixelForms = DEFAULT_PIXELS,
+        stride: int = 1,
+        select: Selector | None = None,
+        subset: Any = None,
+        seed: int | None = None,
     ) -> None:
-        super().__init__(buffer, **common)
+        super().__init__(buffer, keys, pixels, stride, select, subset, seed)
         self.length = length = arguments.integer("length", length, 1)
         self.episodes = arguments.choice("episodes", episodes, ("cross", "within", "pad", "whole"))
-        self.time_major = bool(time_major)
-        lag = arguments.names("lag", lag, buffer.fields)
-        first_only = arguments.names("first_only", first_only, buffer.fields)
-        self._padded = episodes in ("pad", "whole")
-        if length > self._ledger.ring and not self._padded:
+        self.time_major = time_major = bool(time_major)
+        self.lag = lag = arguments.names("lag", lag, buffer.fields)
+        self.first_only = first_only = arguments.names("first_only", first_only, buffer.fields)
+        padded = episodes in ("pad", "whole")
+        if length > self._ledger.ring and not padded:
             raise ValueError(
                 f"length={length} can never be drawn: each env's ring holds {self._ledger.ring} "
                 f"steps (capacity={buffer.capacity}, num_envs={buffer.num_envs})"
             )
-
-        time = {"outer": length} if time_major else {"inner": length}
-        for key in dict.fromkeys(self.keys + first_only):
-            if key in first_only:
-                self._fetch(key, key, "before" if key in lag else "first", padded=key in lag)
-            else:
-                role = "lagged" if key in lag else "window"
-                self._fetch(key, key, role, padded=self._padded or key in lag, **time)
-        self._compute("id", Output(torch.int64), **time)
-        if self._padded:
-            self._compute("mask", Output(torch.bool), **time)
-        self._roles = {fetch.role for fetch in self._fetches}
-        self._offsets = self._backend.state((length, 1) if time_major else (1, length))
-        self._offsets.reshape(-1)[:] = self._xp.arange(length) * buffer.num_envs
+        if subset is not None and episodes == "cross":
+            raise ValueError('windows that cross episodes would leave the subset; pass episodes="within"')
 
         rule, needs = {
             "cross": (Rule(length, crosses=True), f"{length} consecutive steps of one env"),
@@ -70,38 +68,18 @@ class Windows(Sampler):
             "pad": (Rule(length), f"{length} steps of one episode, or a closed episode"),
             "whole": (Rule(closed_only=True, firsts_only=True), "a closed episode, alive in full"),
         }[episodes]
-        lagged = 1 + max(self._history("lagged"), self._history("before")) if lag else 0
-        self._begin(rule._replace(back=max(self._history(), lagged)), length, needs)
-        self._plain = self._starts.queue is None and self.selector is None
+        keys = tuple(dict.fromkeys(self.keys + first_only))
+        lagged = 1 + self._history(key for key in keys if key in lag) if lag else 0
+        draw = self._begin(rule._replace(back=max(self._history(keys), lagged)), length, needs)
 
-    def _draw(self, count: int) -> Plan:
-        if not self._plain:
-            return super()._draw(count)
-        # The commonest draw takes one launch, straight from the cursors.
-        cursors = self._ledger.oldest, self._ledger.head
-        uniform = self._backend.kernels.uniform
-        return self._around(uniform(self._stream, *cursors, count, self.length, self.time_major))
-
-    def _plan(self, starts: Array) -> Plan:
-        starts = starts[None] if self.time_major else starts[:, None]
-        ids = starts + self._offsets
-        if not self._padded:
-            return self._around(ids)
-        mask = ids < self._ledger.episodes(starts)[1]
-        plan = self._around(self._xp.where(mask, ids, -1))
-        plan.values["mask"] = mask
-        return plan
-
-    def _around(self, window: Array) -> Plan:
-        """The ids of every role, from those of the window."""
-        ids = {"window": window}
-        if "lagged" in self._roles:
-            ids["lagged"] = self._previous(window)
-        if "first" in self._roles or "before" in self._roles:
-            ids["first"] = self._xp.contiguous(window[0] if self.time_major else window[:, 0])
-        if "before" in self._roles:
-            ids["before"] = self._previous(ids["first"])
-        return Plan(ids, {"id": window})
-
-    def _previous(self, ids: Array) -> Array:
-        return self._xp.where(ids > self._ledger.episodes(ids)[0], ids - self._ledger.envs, -1)
+        window = View(count=length, bounded=padded, zeros=padded)
+        for key in keys:
+            if key in first_only:
+                draw.fetch(key, key, View(lag=key in lag), self._delivery(key))
+            else:
+                view = window._replace(lag=key in lag)
+                draw.fetch(key, key, view, self._delivery(key), (length,), time_major)
+        draw.show("id", window, (length,), time_major)
+        if padded:
+            draw.show("mask", window._replace(mask=True), (length,), time_major)
+        self._finish()

@@ -1,18 +1,19 @@
 """The interface between a sampler and its selector."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
-from gpubuf.backend import require
-from gpubuf.starts import Starts
-from gpubuf_kernels.arrays import Array, to_tensor
-from gpubuf_kernels.types import RANDOM_BITS, Stream
-
-
-def _is_built_in(method: Any) -> bool:
-    return str(method.__module__).startswith("gpubuf.")
+from gpubuf._store import inputs
+from gpubuf._store.device import Array, Launch
+from gpubuf._store.draw import Draw, Gathering
+from gpubuf._store.starts import Starts
+from gpubuf_kernels.core.structs import RANDOM_BITS
+from gpubuf_kernels.plan.plan import RandomNumbers, View
 
 
 class Selector:
@@ -46,96 +47,152 @@ class Selector:
 
     @property
     def device(self) -> torch.device:
-        return self._starts.backend.device
+        return self._starts.device.place
 
     def uniform(self, count: int) -> torch.Tensor:
         """`count` valid starts, each equally likely."""
-        return to_tensor(self._starts.uniform(self._stream, count))
+        with self._current() as starts:
+            ids, (draw, gathering) = starts.device.empty(count), self._uniform
+            if count and draw.fill(gathering, (count, count, 0, 0), [ids]):
+                starts.refuse_empty()
+            return ids
 
     def random(self, count: int) -> torch.Tensor:
         """float64 numbers in [0, 1) from the sampler's own random state."""
-        return to_tensor(self._fractions(count))
+        with self._current():
+            return self._bits(count).double() * 2.0**-RANDOM_BITS
 
     def is_valid(self, ids: torch.Tensor) -> torch.Tensor:
         """Which ids are valid starts now."""
-        return to_tensor(self._starts.contains(self._starts.backend.xp.asarray(ids)))
+        with self._current() as starts:
+            return starts.tickets(inputs.check_ids("ids", ids, starts.device)) >= 0
 
     def all_starts(self) -> torch.Tensor:
         """Every valid start. This takes time in proportion to them, and waits for a device."""
-        return to_tensor(self._starts.all())
+        with self._current() as starts:
+            return starts.all()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
     # The rest serves the sampler and the built-in selectors.
 
-    def attach(self, starts: Starts, stream: Stream) -> None:
-        if "_attached" in vars(self):
+    def _attach(self, starts: Starts, random: torch.Tensor) -> None:
+        if "_random" in vars(self):
             raise ValueError(f"this {type(self).__name__} already serves a sampler; make another")
-        self._attached = starts, stream
+        vars(self).update(_starts=starts, _random=random)
+        self._trusted = type(self).draw.__module__.startswith("gpubuf.")
         try:
             self.setup()
         except BaseException:
-            del self._attached
+            del self._starts, self._random
             raise
 
-    @property
+    _random: torch.Tensor
+
+    @cached_property
     def _starts(self) -> Starts:
-        if "_attached" not in vars(self):
-            raise RuntimeError(f"pass this {type(self).__name__} to a sampler as select= first")
-        return self._attached[0]
+        raise RuntimeError(f"pass this {type(self).__name__} to a sampler as select= first")
 
-    @property
-    def _stream(self) -> Stream:
-        return self._attached[1]
+    @contextmanager
+    def _current(self) -> Iterator[Starts]:
+        """Hold the lock, with the starts up to date."""
+        starts = self._starts
+        with starts.device.lock, starts.device:
+            self._catch_up()
+            yield starts
 
-    def choose(self, count: int) -> Array:
-        """`draw`, with the result checked unless this package made it."""
-        drawn = self.draw(count)
-        xp = self._starts.backend.xp
-        if _is_built_in(type(self).draw):
-            return xp.asarray(drawn)
-        name = f"{type(self).__name__}.draw"
-        if getattr(drawn, "dtype", None) is not torch.int64 or drawn.shape != (count,):
-            raise TypeError(f"{name} must return an int64 tensor [{count}], not {drawn!r}")
-        starts = xp.copy(xp.asarray(drawn))
-        require(self._starts.contains(starts), f"{name} returned ids that are not valid starts")
-        return starts
+    def _catch_up(self) -> None:
+        self._starts.refresh()
 
-    def outputs_for(self, starts: Array) -> dict[str, Array]:
-        """`describe`, checked likewise."""
-        described = self.describe(to_tensor(starts))
-        if not _is_built_in(type(self).describe):
-            found = {name: (value.dtype, [*value.shape]) for name, value in described.items()}
-            if found != {name: (dtype, [len(starts)]) for name, dtype in self.outputs.items()}:
-                raise TypeError(
-                    f"{type(self).__name__}.describe must return a tensor [{len(starts)}] for each "
-                    f"of its outputs, {dict(self.outputs)}, not {found}"
-                )
-            described = {name: value.detach().clone() for name, value in described.items()}
-        return {name: self._starts.backend.xp.asarray(v) for name, v in described.items()}
+    def _forked(self) -> None:
+        """Called in a worker before its first draw."""
 
-    def _bits(self, count: int) -> Array:
-        return self._starts.backend.kernels.random_bits(self._stream, count)
+    @cached_property
+    def _uniform(self) -> tuple[Draw, Gathering]:
+        draw = Draw(self._starts, self._random)
+        draw.show("id", View())
+        return draw, draw.gather_into(["id"])
 
-    def _fractions(self, count: int) -> Array:
-        return self._starts.backend.xp.cast(self._bits(count), torch.float64) * 2.0**-RANDOM_BITS
+    @cached_property
+    def _numbers(self) -> Launch:
+        return self._starts.device.prepare(RandomNumbers(self._random))
 
-    def _saved(self, array: Array) -> torch.Tensor:
-        return to_tensor(array).to("cpu", copy=True)
+    def _bits(self, count: int) -> torch.Tensor:
+        bits = self._starts.device.empty(count)
+        if count:
+            self._numbers(count, bits.data_ptr())
+        return bits
 
-    def _saved_ids(self, ids: Array) -> dict[str, torch.Tensor]:
-        """Ids as positions, so that they fit any buffer that was given the same steps."""
-        ledger = self._starts.ledger
-        return {
-            "positions": self._saved(ids - ledger.origin),
-            "heads": self._saved(ledger.head - ledger.origin),
-        }
-
-    def _loaded_ids(self, state: Mapping[str, Any]) -> Array:
-        ledger, xp = self._starts.ledger, self._starts.backend.xp
-        heads = xp.asarray(state["heads"]) + ledger.origin
-        if len(heads) != ledger.envs:
-            raise ValueError(
-                f"the state is for {len(heads)} envs, and the buffer has {ledger.envs}"
+    def _choose(self, count: int, given: Array | None) -> tuple[Array, Sequence[torch.Tensor]]:
+        """The starts, unless they are given, and their `outputs`. The plan checks the starts."""
+        starts = self._starts
+        if given is not None:
+            ids = starts.device.upload(given.copy()) if isinstance(given, np.ndarray) else given
+        elif self._trusted:
+            ids = self._draw(count)
+        else:
+            if starts.device.on_host and not starts.any():
+                starts.refuse_empty()
+            ids = self.draw(count)
+            if getattr(ids, "dtype", None) is not torch.int64 or ids.shape != (count,):
+                raise TypeError(f"{type(self).__name__}.draw must return an int64 tensor [{count}], not {ids!r}")
+            ids = ids.to(self.device)
+        if not self.outputs and type(self).describe is Selector.describe:
+            return ids, ()
+        described = self.describe(ids)
+        found = {name: (value.dtype, [*value.shape]) for name, value in described.items()}
+        if found != {name: (dtype, [count]) for name, dtype in self.outputs.items()}:
+            raise TypeError(
+                f"{type(self).__name__}.describe must return a tensor [{count}] for each of its "
+                f"outputs, {dict(self.outputs)}, not {found}"
             )
+        return ids, [described[name].to(self.device).contiguous() for name in self.outputs]
+
+    def _draw(self, count: int) -> torch.Tensor:
+        """`draw`, for a caller that holds the lock and has refreshed the starts."""
+        return self.draw(count)
+
+    def _saved_ids(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The ledger's ids as positions, so that they fit any buffer that was given the same steps."""
+        ledger = self._starts.ledger
+        return {"positions": (ids - ledger.origin).cpu(), "heads": (ledger.head - ledger.origin).cpu()}
+
+    def _loaded_ids(self, state: Mapping[str, Any]) -> torch.Tensor:
+        ledger = self._starts.ledger
+        heads = state["heads"].to(self.device) + ledger.origin
+        if len(heads) != ledger.envs:
+            raise ValueError(f"the state is for {len(heads)} envs, and the buffer has {ledger.envs}")
         if (heads > ledger.head).any():
             raise ValueError("the state is newer than the buffer; load the buffer saved with it")
-        return xp.asarray(state["positions"]) + ledger.origin
+        return state["positions"].to(self.device) + ledger.origin
+
+
+class KernelSelector(Selector):
+    """A selector whose draw is one kernel, of which `_struct` is the struct."""
+
+    def _struct(self) -> Any:
+        raise NotImplementedError
+
+    @cached_property
+    def _launch(self) -> Launch:
+        return self._starts.device.prepare(self._struct())
+
+    def _catch_up(self) -> None:
+        super()._catch_up()
+        self._follow()
+
+    def _follow(self) -> None:
+        """Bring the selector's own state up to date with the starts."""
+
+    def draw(self, count: int) -> torch.Tensor:
+        with self._starts.device.lock, self._starts.device:
+            self._starts.refresh()
+            return self._draw(count)
+
+    def _draw(self, count: int) -> torch.Tensor:
+        self._follow()
+        ids = self._starts.device.empty(count)
+        if count and self._launch(count, ids.data_ptr()):
+            self._starts.refuse_empty()
+        return ids

@@ -1,37 +1,41 @@
 """Prioritized experience replay."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from gpubuf import arguments
-from gpubuf.backend import require
-from gpubuf.ledger import RANGE_BITS
-from gpubuf.selectors.weighted import Weighted
-from gpubuf_kernels.arrays import Array, arrays_of, to_tensor
+from gpubuf._store.device import Array, Launch
+from gpubuf.selectors.weighted import Weighted, require_all
+from gpubuf_kernels.tree.tree import BETA, RAREST, Descend
 
 
 class Prioritized(Weighted):
     """Draws in proportion to `priority ** alpha`. New starts get the highest priority so far.
 
     Batches gain "start_id" [B], for `update`, and "weight" [B]: `(N * p) ** -beta` over the
-    batch's largest. Priorities are floored at `eps`.
+    batch's largest, where p is the start's probability. Priorities are floored at `eps`.
     """
 
     outputs: ClassVar = {"start_id": torch.int64, "weight": torch.float32}
 
     def __init__(self, alpha: float = 0.6, beta: float = 0.4, *, eps: float = 1e-6) -> None:
         self._alpha = arguments.real("alpha", alpha, 0)
-        self.eps = arguments.real("eps", eps, 0)
-        if not self.eps**self._alpha > 0:
+        self._eps = arguments.real("eps", eps, 0)
+        if not self._eps**self._alpha > 0:
             raise ValueError(f"eps ** alpha must be positive, and is 0 with eps={eps}")
-        self._exponent: Array = None  # beta where replays of a graph can see it
         self.beta = beta
 
     @property
     def alpha(self) -> float:
         return self._alpha
+
+    @property
+    def eps(self) -> float:
+        return self._eps
 
     @property
     def beta(self) -> float:
@@ -40,47 +44,56 @@ class Prioritized(Weighted):
     @beta.setter
     def beta(self, value: float) -> None:
         self._beta = arguments.real("beta", value, 0)
-        if self._exponent is not None:
-            with self._starts.backend.guard():
-                self._exponent[:] = self._beta
+        if "_tree" in vars(self):  # there, the replays of a graph see it
+            with self._starts.device.lock, self._starts.device:
+                self._tree.settings[BETA].fill_(self._beta)
 
     def setup(self) -> None:
         super().setup()
-        self._exponent = self._starts.backend.state(1, torch.float64)
-        self._rarest = self._starts.backend.state(1, torch.float64)
         self.beta = self._beta
+        self._fused = self._trusted and type(self).describe is Prioritized.describe
+
+    @cached_property
+    def _draw_and_weigh(self) -> Launch:
+        return self._starts.device.prepare(Descend(self._tree, self._random, weighs=True))
+
+    @cached_property
+    def _weigh(self) -> Launch:
+        return self._starts.device.prepare(Descend(self._tree, None, weighs=True))
+
+    def _choose(self, count: int, given: Array | None) -> tuple[Array, Sequence[torch.Tensor]]:
+        if given is not None or not self._fused:
+            return super()._choose(count, given)
+        self._follow()
+        ids, weight = self._starts.device.empty(count), self._starts.device.empty(count, torch.float32)
+        if self._draw_and_weigh(count, ids.data_ptr(), weight.data_ptr()):
+            self._starts.refuse_empty()
+        return ids, (ids, weight)
 
     def describe(self, start_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        xp = self._starts.backend.xp
-        ids = xp.asarray(start_ids)
-        self._follow()
-        masses = self._tree.nodes[self._leaves(ids)]
-        least = masses.min()
-        self._rarest[:] = least / self._tree.nodes[-1]
-        weight = xp.cast((least / masses) ** self._exponent, torch.float32)
-        return {"start_id": to_tensor(xp.copy(ids)), "weight": to_tensor(weight)}
+        with self._current() as starts:
+            weight = starts.device.empty(len(start_ids), torch.float32)
+            starts.device.run(self._weigh, (len(weight),), (start_ids, weight))
+            return {"start_id": start_ids.clone(), "weight": weight}
 
-    def rarest(self) -> torch.Tensor:
+    def _rarest(self) -> torch.Tensor:
         """float64 [1]: the least probability in the latest batch, which set its weights' scale."""
-        with self._starts.backend.guard():
-            return to_tensor(self._rarest).clone()
-
-    def owns(self, start_ids: torch.Tensor) -> torch.Tensor:
-        """Which ids come from this selector's buffer, dead or alive."""
-        origin = self._starts.ledger.origin
-        return (start_ids >= origin) & (start_ids - origin < 1 << (RANGE_BITS - 1))
+        with self._starts.device.lock, self._starts.device:
+            return self._tree.settings[RAREST : RAREST + 1].clone()
 
     def update(self, start_ids: Any, priorities: Any) -> None:
         """Give starts [B] new priorities [B].
 
         Ids that are not valid starts are passed over, and the last of a repeated id wins.
         """
-        ids, values = self._check(start_ids, priorities, "priorities")
-        xp = arrays_of(values)
-        weights = xp.maximum(values, self.eps) ** self._alpha
-        valid = xp.isfinite(values + weights) & (values >= 0)
-        require(valid, "priorities must be finite and not negative")
-        self._assign(ids, weights, raises_fresh=True)
+        self._assign(start_ids, priorities, "priorities", (True, self._alpha, self._eps))
+
+    def _check_values(self, values: np.ndarray, label: str) -> None:
+        if label != "priorities":
+            return super()._check_values(values, label)
+        with np.errstate(all="ignore"):
+            finite = np.isfinite(values + np.maximum(values, self._eps) ** self._alpha)
+        require_all(finite & (values >= 0), "priorities must be finite and not negative")
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"alpha": self._alpha, "beta": self._beta}
@@ -90,3 +103,6 @@ class Prioritized(Weighted):
             raise ValueError(f"the state is for alpha={state['alpha']}, not alpha={self._alpha}")
         super().load_state_dict(state)
         self.beta = state["beta"]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(alpha={self._alpha:g}, beta={self._beta:g})"

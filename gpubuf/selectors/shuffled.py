@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from gpubuf.errors import NotReady
+from gpubuf._store.starts import Remaining
 from gpubuf.selectors.base import Selector
-from gpubuf_kernels.arrays import to_tensor
 
 
 class Shuffled(Selector):
@@ -17,29 +16,27 @@ class Shuffled(Selector):
     """
 
     def setup(self) -> None:
-        self._remaining = self._starts.backend.xp.zeros(0)
+        self._forked()
+
+    def _forked(self) -> None:
+        self._remaining = Remaining(self._starts, self._starts.device.empty(0))
 
     def draw(self, count: int) -> torch.Tensor:
-        starts, xp = self._starts, self._starts.backend.xp
-        starts.backend.refuse_capture("Shuffled waits for the device")
-        parts, reach = [], count
-        while count:
-            if not len(self._remaining):
-                epoch = starts.all()
-                if not len(epoch):
-                    raise NotReady("nothing to draw: every start has been overwritten")
-                self._remaining = epoch[xp.argsort(self._bits(len(epoch)))]
-                self._stream.pool = ()  # an epoch's worth of spent numbers
-            front = self._remaining[:reach]
-            valid = xp.nonzero(starts.contains(front))[:count]
-            parts.append(front[valid])
-            count -= len(valid)
-            self._remaining = self._remaining[len(front) if count else int(valid[-1]) + 1 :]
-            reach *= 2  # many may have been overwritten
-        return to_tensor(xp.concatenate(parts))
+        with self._current() as starts:
+            starts.device.refuse_capture("Shuffled waits for the device")
+            parts = [self._remaining.take(count)]
+            while count := count - len(parts[-1]):
+                if not len(epoch := starts.all()):
+                    starts.refuse_empty()
+                self._remaining = Remaining(starts, epoch[self._bits(len(epoch)).argsort(stable=True)])
+                parts.append(self._remaining.take(count))
+            return torch.cat(parts)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved_ids(self._remaining)
+        with self._current() as starts:
+            ids = starts.ledger.live(self._remaining.rest())
+            return self._saved_ids(ids[ids >= 0])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._remaining = self._loaded_ids(state)
+        with self._current() as starts:
+            self._remaining = Remaining(starts, starts.ledger.public(self._loaded_ids(state)), checked=False)

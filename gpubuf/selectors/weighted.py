@@ -3,121 +3,130 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
-from gpubuf import inputs
-from gpubuf.backend import require
+from gpubuf._store import inputs
+from gpubuf._store.device import Array, Launch
+from gpubuf._store.starts import Follower
 from gpubuf.fields import Field
-from gpubuf.ledger import last_occurrences
-from gpubuf.selectors.base import Selector
-from gpubuf_kernels.arrays import Array, arrays_of, to_tensor
-from gpubuf_kernels.types import FANOUT, Tree
+from gpubuf.selectors.base import KernelSelector
+from gpubuf_kernels.core.structs import Numbers
+from gpubuf_kernels.dtypes import NUMPY_DTYPES, to_numpy
+from gpubuf_kernels.tree.tree import FANOUT, FRESH, SETTINGS, Assign, Descend, Tree
 
 WEIGHT = Field((), torch.float64)
 
 
-class Weighted(Selector):
+class Weighted(KernelSelector):
     """Draws each start in proportion to its weight, which is 1 until `set_weights` changes it.
 
     A draw and a change each cost O(batch × log capacity), and never wait for a device.
     """
 
     def setup(self) -> None:
-        backend, ledger = self._starts.backend, self._starts.ledger
+        device, ledger = self._starts.device, self._starts.ledger
         levels, size = [0], ledger.capacity
         while size > 1 or len(levels) == 1:
             size = -(-size // FANOUT)
             levels.append(levels[-1] + size * FANOUT)
-        nodes = backend.state(levels[-1] + 1, torch.float64)
-        self._tree = Tree(nodes, tuple(levels), ledger.capacity)
-        self._seen = backend.state((2, ledger.envs))
-        self._fresh = backend.state(1, torch.float64)  # the weight of new starts
-        self._fresh += 1
-        self._version = -1
+        nodes, settings = (device.state(size, torch.float64) for size in (levels[-1] + 1, SETTINGS))
+        settings[FRESH] = 1
+        seen = device.state(ledger.envs)
+        self._tree = Tree(self._starts.queue, nodes, device.constant(levels), len(levels) - 1, seen, settings)
+        self._follower = Follower(ledger, self._tree)
+        self._assigns: dict[Any, Launch] = {}  # by the values' dtype, and what they mean
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """Take the tree for empty, so that all starts are new to it."""
+        starts = self._starts
+        begin = starts.ledger.oldest if starts.queue.ids is None else starts.ranges()[0]
+        self._tree.begin.copy_(begin)
+        starts.queue.mark.copy_(begin)
+        self._follower.forget()
 
     def _follow(self) -> None:
-        """Weigh the starts that have become valid, and drop those that are gone."""
-        starts = self._starts
-        starts.refresh()
-        if self._version == -1:
-            starts.backend.refuse_capture(
-                "its first call resets the weights, so sample once beforehand"
-            )
-            self._seen[:] = starts.begin
-        if self._version != starts.ledger.version or starts.backend.graphed:
-            follow = starts.backend.kernels.tree_follow
-            follow(self._tree, self._seen, starts.begin, starts.end, self._fresh)
-            self._version = starts.ledger.version
+        self._follower.catch_up()
 
-    def draw(self, count: int) -> torch.Tensor:
-        starts, depth = self._starts, len(self._tree.levels) - 1
-        self._follow()
-        bits = self._bits(depth * count).reshape(depth, count)
-        leaves = starts.backend.kernels.tree_draw(self._tree, bits)
-        if starts.queue is not None:
-            return to_tensor(starts.ids(leaves))
-        oldest = starts.begin[leaves % starts.ledger.envs]
-        return to_tensor(oldest + (leaves - oldest) % self._tree.capacity)
+    def _struct(self) -> Descend:
+        return Descend(self._tree, self._random, weighs=False)
 
     def weights(self, start_ids: torch.Tensor) -> torch.Tensor:
-        """The float64 weights of valid starts."""
-        backend = self._starts.backend
-        with backend.guard():
-            self._follow()
-            return to_tensor(self._tree.nodes[self._leaves(backend.xp.asarray(start_ids))])
+        """The float64 weights of starts. Ids that are not valid starts weigh 0."""
+        with self._current() as starts:
+            tickets = starts.tickets(inputs.check_ids("start_ids", start_ids, starts.device))
+            return self._tree.nodes[tickets % starts.ledger.capacity].where(tickets >= 0, 0)
 
     def set_weights(self, start_ids: Any, weights: Any) -> None:
         """Give starts [n] positive weights [n].
 
         Ids that are not valid starts are passed over, and the last of a repeated id wins.
         """
-        ids, values = self._check(start_ids, weights, "weights")
-        xp = arrays_of(values)
-        require(xp.isfinite(values) & (values > 0), "weights must be finite and positive")
-        self._assign(ids, values)
+        self._assign(start_ids, weights, "weights", ())
 
-    def _check(self, start_ids: Any, values: Any, label: str) -> tuple[Array, Array]:
-        backend = self._starts.backend
-        ids = inputs.check_ids("start_ids", start_ids, backend)
+    def _assign(self, start_ids: Any, values: Any, label: str, meaning: tuple[Any, ...]) -> None:
+        """`meaning` is the last members of `Assign`."""
+        starts, device = self._starts, self._starts.device
+        ids = inputs.check_ids("start_ids", start_ids, device)
         if ids.ndim != 1:
             raise ValueError(f"start_ids must have the shape [B], not {list(ids.shape)}")
-        return ids, inputs.check(label, values, WEIGHT, (len(ids),), backend)
-
-    def _assign(self, ids: Array, weights: Array, raises_fresh: bool = False) -> None:
-        starts, backend = self._starts, self._starts.backend
-        if not len(ids):
+        direct = isinstance(values, torch.Tensor) and values.dtype in NUMPY_DTYPES and values.shape == ids.shape
+        if not (direct and inputs.is_ready(values, device)):
+            values = inputs.check(label, values, WEIGHT, tuple(ids.shape), device)
+        if isinstance(values, np.ndarray) and not device.on_host:  # the kernel would end the process
+            self._check_values(values, label)
+        if not (count := ids.shape[0]):
             return
-        with backend.guard():
+        key = torch.float64 if isinstance(values, np.ndarray) else values.dtype, meaning
+        with device.lock, device:
+            device.note_change()
+            starts.refresh()
             self._follow()
-            ids, weights = backend.upload({"start_ids": ids, "weights": weights}).values()
-            kept = starts.contains(ids) & last_occurrences(ids)
-            backend.kernels.tree_set(self._tree, self._leaves(ids), weights, kept)
-            if raises_fresh:
-                self._fresh[:] = backend.xp.maximum(self._fresh, (weights * kept).max())
+            if key not in self._assigns:
+                self._assigns[key] = device.prepare(Assign(self._tree, Numbers(None, key[0]), *meaning))
+            if device.run(self._assigns[key], (count,), (ids, values)):
+                self._check_values(to_numpy(inputs.check(label, values, WEIGHT, (count,), device)), label)
 
-    def _leaves(self, ids: Array) -> Array:
-        return self._starts.tickets(ids) % self._tree.capacity
+    def _check_values(self, values: np.ndarray, label: str) -> None:
+        require_all(np.isfinite(values) & (values > 0), "weights must be finite and positive")
 
     def state_dict(self) -> dict[str, Any]:
-        with self._starts.backend.guard():
-            self._follow()
-            ids = self._starts.all()
-            return self._saved_ids(ids) | {
-                "weights": self._saved(self._tree.nodes[self._leaves(ids)]),
-                "fresh": self._saved(self._fresh),
+        with self._current() as starts:
+            tickets, capacity = starts.all_tickets(), starts.ledger.capacity
+            return self._saved_ids(starts.steps_at(tickets)) | {
+                "weights": self._tree.nodes[tickets % capacity].cpu(),
+                "fresh": self._tree.settings[FRESH : FRESH + 1].to("cpu", copy=True),
                 # Draws depend on which leaf each start has, and so on the tickets.
-                "tickets": self._saved(self._starts.begin % self._tree.capacity),
+                "tickets": (starts.ranges()[0] % capacity).cpu(),
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        starts, xp = self._starts, self._starts.backend.xp
-        with starts.backend.guard():
-            ids = self._loaded_ids(state)
-            starts.renumber(xp.asarray(state["tickets"]))
-            self._tree.nodes[:] = 0
-            self._fresh[:] = xp.asarray(state["fresh"])
-            self._version = -1
-            self._follow()
-            weights = xp.asarray(state["weights"])
-            set_leaves = starts.backend.kernels.tree_set
-            set_leaves(self._tree, self._leaves(ids), weights, starts.contains(ids))
+        with self._current() as starts:
+            ledger, ids = starts.ledger, self._loaded_ids(state)
+            self._check_starts(ids, state["heads"].to(self.device) + ledger.origin)
+            starts.renumber(state["tickets"])
+            self._tree.nodes.zero_()
+            self._tree.settings[FRESH] = state["fresh"].item()
+            self._start_over()
+            Weighted._assign(self, ledger.public(ids), state["weights"].to(self.device), "weights", ())
+
+    def _check_starts(self, saved: torch.Tensor, heads: torch.Tensor) -> None:
+        """Where our starts and the saved ones overlap in time, they must be the same."""
+        starts, envs = self._starts, self._starts.ledger.envs
+        ours = starts.steps_at(starts.all_tickets())
+        low, high = torch.zeros_like(heads), heads.clone()
+        # Plain windows end at a fixed distance from the head; others also wait for episodes to end.
+        exact = starts.rule.crosses and bool((heads == starts.ledger.head).all())
+        for ids in (saved, ours):
+            low = low.maximum(heads.scatter_reduce(0, ids % envs, ids, "amin"))
+            if not exact:
+                high = high.minimum(torch.zeros_like(heads).scatter_reduce(0, ids % envs, ids, "amax"))
+        shared = [ids[(ids >= low[ids % envs]) & (ids <= high[ids % envs])].sort().values for ids in (saved, ours)]
+        if not torch.equal(*shared):
+            raise ValueError("the state is for other starts: it needs a sampler with the same options, over the same steps")
+
+
+def require_all(holds: Array, message: str) -> None:
+    if len(wrong := np.flatnonzero(~holds)):
+        raise ValueError(f"{message} (wrong: {len(wrong)} of {len(holds)}, the first at {wrong[0]})")

@@ -1,0 +1,1 @@
+"""Where steps lie, and the calls that write and read them. Nothing here is public."""

@@ -1,0 +1,130 @@
+"""The table of episodes, and statistics over their steps. The caller holds the lock."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from gpubuf._store import inputs
+from gpubuf._store.ledger import spans
+from gpubuf._store.storage import BLOCK_BYTES, Storage
+from gpubuf.errors import NotReady
+from gpubuf.fields import is_result
+
+
+class Episodes(NamedTuple):
+    """The live part of each episode, by env and then by age. Without flags, an env is one."""
+
+    firsts: torch.Tensor  # the ledger's ids of their oldest live steps
+    lengths: torch.Tensor
+    closed: torch.Tensor
+
+    def rows(self, chosen: Any) -> "Episodes":
+        return Episodes(*(column[chosen] for column in self))
+
+
+def episodes_of(storage: Storage) -> Episodes:
+    """This takes time in proportion to the episodes, not to their steps."""
+    ledger = storage.ledger
+    envs = (ledger.oldest < ledger.head).nonzero()[:, 0]
+    oldest, head = ledger.oldest[envs], ledger.head[envs]
+    if (bounds := ledger.cursors.bounds) is None:
+        return Episodes(oldest, (head - oldest) // ledger.envs, envs < 0)
+    rows = ledger.episode_rows(oldest)
+    counts = (ledger.cursors.episode[envs] - rows) % ledger.capacity // ledger.envs + 1
+    firsts, ends = bounds[spans(rows, counts, ledger.envs) % ledger.capacity].unbind(1)
+    env = ends % ledger.envs
+    firsts = firsts.clamp_min(ledger.oldest[env])
+    return Episodes(firsts, (ends - firsts) // ledger.envs, (ends < ledger.head[env]) | ledger.closed[env])
+
+
+def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
+    """The ledger's ids [n] for the steps that a user's `subset=` names."""
+    if not storage.ledger.episodic:
+        raise ValueError("subset= names episodes, so the buffer needs an 'is_first' or 'is_last' field")
+    given = inputs.as_array("subset", subset, storage.device)
+    if str(given.dtype).endswith("bool"):
+        raise TypeError('subset= takes ids, not a mask: pass buffer.episodes()["id"][mask]')
+    ids = storage.ledger.live(inputs.check_ids("subset", given, storage.device)).reshape(-1)
+    if not len(ids):
+        raise ValueError("subset= names no episode")
+    if dead := int((ids < 0).sum()):
+        raise ValueError(
+            f"subset= must hold ids of live steps, as buffer.episodes()['id'] gives them, and "
+            f"{dead} of its {len(ids)} are not: they are overwritten, another buffer's, or no ids"
+        )
+    return ids
+
+
+def _blocks(storage: Storage, key: str, episodes: Episodes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """A field's values `[n, ...]` in these episodes, with the row of the episode that holds each."""
+    size = max(1, BLOCK_BYTES // 8 // max(storage.fields[key].nbytes, 4))
+    through = episodes.lengths.cumsum(0)
+    total = int(episodes.lengths.sum())
+    for start in range(0, total, size):
+        step = torch.arange(start, min(start + size, total), device=through.device)
+        row = torch.searchsorted(through, step, right=True)
+        ids = episodes.firsts[row] + (step - through[row] + episodes.lengths[row]) * storage.ledger.envs
+        yield storage.read([key], ids)[0], row
+
+
+def returns_of(storage: Storage, episodes: Episodes) -> torch.Tensor:
+    """float64 `[N, *shape]`: the sums of the live rewards."""
+    shape = len(episodes.firsts), *storage.fields["reward"].shape
+    sums = torch.zeros(shape, dtype=torch.float64, device=storage.device.place)
+    for rewards, rows in _blocks(storage, "reward", episodes):
+        sums.index_add_(0, rows, rewards.double())
+    return sums
+
+
+def _counted(storage: Storage, key: str, subset: Any) -> Episodes:
+    """The steps that statistics of a field cover."""
+    ledger, episodes = storage.ledger, episodes_of(storage)
+    if subset is not None:
+        chosen = ledger.episode_rows(subset_steps(storage, subset))
+        episodes = episodes.rows(torch.isin(ledger.episode_rows(episodes.firsts), chosen))
+    if is_result(key) and len(episodes.firsts):
+        last, filler = episodes.firsts + (episodes.lengths - 1) * ledger.envs, episodes.closed
+        for values in storage.read([n for n in storage.fields if is_result(n) and n != "discount"], last):
+            filler = filler & ~values.reshape(len(last), -1).bool().any(1)
+        episodes = episodes._replace(lengths=episodes.lengths - filler.long())
+    if not episodes.lengths.sum():
+        raise NotReady(f"there is no step to take statistics of {key!r} from")
+    return episodes
+
+
+def moments(storage: Storage, key: str, subset: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The float64 mean and population standard deviation."""
+    count, mean = 0, torch.zeros(storage.fields[key].shape, dtype=torch.float64, device=storage.device.place)
+    squares = mean
+    for block, _ in _blocks(storage, key, _counted(storage, key, subset)):
+        # Merging blocks by their means keeps a large offset from cancelling the spread.
+        variance, average = torch.var_mean(block.double(), 0, correction=0)
+        share, shift = len(block) / (count + len(block)), average - mean
+        squares = squares + variance * len(block) + shift.square() * (count * share)
+        mean, count = mean + shift * share, count + len(block)
+    return mean, (squares / count).sqrt()
+
+
+def quantiles(storage: Storage, key: str, levels: list[float], subset: Any) -> torch.Tensor:
+    """float64 `[len(levels), *shape]`, interpolated. Only the middle levels need all values at once."""
+    episodes, field = _counted(storage, key, subset), storage.fields[key]
+    blocks = (block.reshape(len(block), -1) for block, _ in _blocks(storage, key, episodes))
+    if set(levels) <= {0, 1}:
+        values = next(blocks).double()
+        for block in blocks:
+            values = torch.cat([*(end[None] for end in values.aminmax(dim=0)), block.double()])
+        ends = values.aminmax(dim=0)
+        return torch.stack([ends[int(level)] for level in levels]).reshape(-1, *field.shape)
+    count, done = int(episodes.lengths.sum()), 0
+    values = storage.device.empty(count * field.nbytes, torch.uint8).view(field.dtype).view(count, -1)
+    for block in blocks:
+        values[done : (done := done + len(block))] = block
+    ranks = values.new_tensor(levels, dtype=torch.float64) * (count - 1)
+    found = []
+    for columns in values.split(max(1, BLOCK_BYTES // 8 // count), 1):
+        ordered = columns.T.double().contiguous().sort().values
+        low, high = ordered[:, ranks.floor().long()], ordered[:, ranks.ceil().long()]
+        between = torch.where(low == high, low, torch.lerp(low, high, ranks.frac()))
+        found.append(torch.where(ordered[:, -1:].isnan(), torch.nan, between))
+    return torch.cat(found).T.reshape(-1, *field.shape)

@@ -1,0 +1,240 @@
+"""All the fields' rings together, and the ledger that says what they hold."""
+
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpubuf._store import memory, signals
+from gpubuf._store.device import CPU, Array, Device, Launch
+from gpubuf._store.ledger import MOST_EPISODIC, Ledger
+from gpubuf._store.rings import Allocation, Ring, stored_shape
+from gpubuf._store.writer import Writer
+from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Store
+from gpubuf_kernels.dtypes import to_numpy, to_tensor
+from gpubuf_kernels.move.gather import ADDRESSES, Gather
+
+BLOCK_BYTES = 32 << 20
+"""Long jobs work on this much at a time."""
+
+MOST_STEPS = 4096
+"""For each env in one launch, whose accounting walks through them."""
+
+
+class Storage:
+    """Changes take the lock themselves, and checked values. For reads, the caller holds it.
+
+    Args:
+        capacity: as the user gave it. Each env's ring gets an equal share.
+        origin, eras: those of a restored ledger.
+        mapped: the fields whose rows stay in a checkpoint.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, AnyField],
+        envs: int,
+        capacity: int,
+        store: Store,
+        device: Device,
+        origin: int | None = None,
+        eras: np.ndarray | None = None,
+        mapped: Collection[str] = (),
+    ) -> None:
+        self.fields, self.capacity, self.store, self.device = fields, capacity, store, device
+        self.mapped = False  # whether it was opened where it lies, and so is frozen for good
+        self.extra: Any = None  # the trainer's state that is saved with it
+        self.saves: dict[Any, Any] = {}  # by folder: the checkpoints that a later save can build on
+        self.sources: set[str] = set()  # the saved shards that its steps were taken from
+        self.shaping = {*BOUNDARY_FLAGS, "terminated"}  # the fields that valid starts depend on
+        self._paused = False
+        self._resumed = threading.Condition(device.lock)  # type: ignore[arg-type]
+        self._readers: dict[tuple[str, bool], Launch] = {}
+
+        rows = capacity // envs * envs
+        episodic = any(flag in fields for flag in BOUNDARY_FLAGS)
+        allocation = Allocation(fields, envs, rows, store, device, mapped)
+        index = memory.Need("(index)", "device", Ledger.bytes_for(envs, rows, episodic))
+        needs = [*allocation.needs.values(), index]
+        memory.check_room(needs, device)
+        if episodic and rows > MOST_EPISODIC:
+            raise ValueError(f"with episodes, capacity can be at most 2^32, not {capacity}")
+        self.nbytes = sum(need.nbytes for need in needs)
+        self.rings, self.ledger = _allocated(allocation, needs, device, envs, rows, origin, eras)
+
+        cursors = self.ledger.cursors
+        reachable = {name: ring for name, ring in self.rings.items() if not ring.staged}
+        with device.lock, device:
+            self.writers = [Writer(device, cursors, reachable, self.ledger.numbers)]
+        self._host: Ledger | None = None  # a copy of the cursors, for the rings that are staged
+        if staged := {name: ring for name, ring in self.rings.items() if ring.staged}:
+            self._host = host = Ledger(Device(), envs, rows, {}, self.ledger.origin, eras)
+            self.writers.append(Writer(host.device, host.cursors, staged, host.numbers))
+
+    def permit_change(self, frozen_too: bool = False) -> None:
+        """Call this with the lock, before entering the device. It waits for a save to end."""
+        device = self.device
+        device.note_change()
+        while self._paused:
+            self._resumed.wait()
+        if not frozen_too and (device.frozen or self.mapped):
+            raise RuntimeError(
+                "a buffer loaded with mmap=True is frozen for good; load it without"
+                if self.mapped
+                else "the buffer is frozen; set buffer.frozen = False to change it"
+            )
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hold back other threads' changes, and let sampling go on. The caller defers signals."""
+        with self.device.lock:
+            if self.device.inherited:
+                self.device.note_change()
+            while self._paused:
+                self._resumed.wait()
+            self._paused = True
+        try:
+            yield
+        finally:
+            with self.device.lock:
+                self._paused = False
+                self._resumed.notify_all()
+
+    def append(
+        self,
+        values: Mapping[str, Array],
+        length: int | None = None,
+        envs: Array | None = None,
+        mask: Array | None = None,
+        finals: Mapping[str, Array] | None = None,
+        skip: int = 0,
+    ) -> None:
+        """Add one step `[n, ...]`, or `length` steps `[length, n, ...]`, to all envs or to `envs` [n].
+
+        `values` may give boundary flags that are not fields. `mask` [n] picks among the envs.
+        Wherever "is_last" is set, `finals` become one more step. With `skip`, the envs first drop
+        their steps and pass over that many. `length` is at most `block_length`.
+        """
+        device, ledger = self.device, self.ledger
+        with device.lock:
+            self.permit_change()
+            with device:
+                ledger.begin_change(2 * (length or 1))
+                if self._host is None:
+                    self.writers[0].append(values, length, envs, mask, finals, skip)
+                else:
+                    with self._on_both_sides() as (near, far):
+                        far.append(values, length, envs, mask, finals, skip)
+                        near.append(values, length, envs, mask, finals, skip)
+                ledger.end_change()
+
+    @contextmanager
+    def _on_both_sides(self) -> Iterator[list[Writer]]:
+        """The writers, for a change that the host and the device each make a part of."""
+        host, ledger = self._host, self.ledger
+        assert host is not None
+        self.device.refuse_capture("a store on disk is written by the host")
+        with signals.deferred():
+            host.head.copy_(ledger.head)
+            host.oldest.copy_(ledger.oldest)
+            try:
+                yield self.writers
+            finally:  # whatever the host has overwritten is gone
+                floor = host.oldest.to(self.device.place).clamp_max(ledger.head)
+                ledger.oldest.clamp_min_(floor)
+
+    def block_length(self, lanes: int, finals: bool = False) -> int:
+        """The most steps that one `append` should take for each of so many envs."""
+        step_bytes = lanes * sum(field.nbytes for field in self.fields.values())
+        return max(1, min(MOST_STEPS, self.ledger.ring // (1 + finals), BLOCK_BYTES // step_bytes))
+
+    def extend(
+        self,
+        values: Mapping[str, Array],
+        length: int,
+        envs: Array | None,
+        finals: Mapping[str, Array] | None = None,
+    ) -> None:
+        """`append` for any length. An interruption leaves the steps that came first."""
+        ledger = self.ledger
+        block = self.block_length(ledger.envs if envs is None else len(envs), bool(finals))
+        # The step before the oldest one kept is written too: it may end an episode.
+        skip = 0 if finals else max(0, length - ledger.ring - 1)
+        with self.device.lock:
+            self.permit_change()
+            for start in range(skip, length, block):
+                some, ends = ({k: v[start : start + block] for k, v in d.items()} for d in (values, finals or {}))
+                self.append(some, min(block, length - start), envs, None, ends, skip)
+                skip = 0
+
+    def overwrite(self, ids: Array, count: int, values: Mapping[str, Array]) -> None:
+        """Replace some fields of the steps with `count` public ids."""
+        with self.device.lock:
+            self.permit_change(frozen_too=True)
+            with self.device:
+                if not any(self.rings[name].staged for name in values):
+                    return self.writers[0].overwrite(ids, count, values)
+                with self._on_both_sides() as writers:
+                    for writer in writers:
+                        writer.overwrite(ids, count, values)
+
+    def end_episode(self, mask: Array | None) -> None:
+        with self.device.lock:
+            self.permit_change(frozen_too=True)
+            with self.device:
+                self.ledger.end_episode(mask)
+
+    def clear(self) -> None:
+        with self.device.lock:
+            self.permit_change()
+            with self.device, signals.deferred():
+                self.ledger.clear()
+
+    def read(self, names: Iterable[str], ids: Array, as_stored: bool = False) -> list[torch.Tensor]:
+        """Fields at live ids of any shape, as they were added. They lie where state does."""
+        return [self._read(name, to_tensor(ids), as_stored).to(self.device.place) for name in names]
+
+    def _read(self, name: str, ids: torch.Tensor, as_stored: bool) -> torch.Tensor:
+        ring = self.rings[name]
+        device = self.writers[ring.staged].device
+        shape = stored_shape(ring.field) if as_stored else ring.field.shape
+        out = torch.empty((*ids.shape, *shape), dtype=ring.field.dtype, device=device.place)
+        key = name, ring.interleaved and not as_stored
+        if count := ids.numel():
+            if key not in self._readers:
+                read = ring.read(0, ring.frames(key[1]))._replace(out=ADDRESSES)
+                self._readers[key] = device.prepare(Gather((read,)))
+            index = ids.to(device.place).contiguous()
+            index = index if ring.archive else index % self.ledger.capacity
+            self._readers[key](count, index.data_ptr(), count, 0, 0, out.data_ptr())
+        return out
+
+    def read_to_host(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """One field in stored order. It may be a view of the ring."""
+        ring, first = self.rings[name], int(ids[0]) % self.ledger.capacity
+        whole = first + len(ids) <= self.ledger.capacity and (np.diff(ids) == 1).all()
+        if ring.rows is None or ring.rows.device != CPU or not whole:
+            return to_numpy(self._read(name, torch.from_numpy(ids), as_stored=True))
+        rows = ring.rows[first : first + len(ids)].view(ring.field.dtype)
+        return to_numpy(rows).reshape(-1, *stored_shape(ring.field))
+
+
+def _allocated(
+    allocation: Allocation, needs: list[memory.Need], device: Device, *numbering: Any
+) -> tuple[dict[str, Ring], Ledger]:
+    """All of it, or none."""
+
+    def everything() -> tuple[dict[str, Ring], Ledger]:
+        envs, capacity, origin, eras = numbering
+        with device.lock, device:
+            rings = allocation.rings()
+            return rings, Ledger(device, envs, capacity, rings, origin, eras)
+
+    try:
+        return everything()
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        cause = str(error).split(". ")[0]
+    raise memory.too_big(needs, cause)  # out here, no traceback keeps the allocated part alive

@@ -1,0 +1,72 @@
+"""Copying envs' steps, with their numbers and boundaries, into a storage that is still empty."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from gpubuf._store import inputs
+from gpubuf._store.device import Array
+from gpubuf._store.ledger import rounds
+from gpubuf._store.storage import BLOCK_BYTES, Storage
+from gpubuf.fields import BOUNDARY_FLAGS
+from gpubuf_kernels.dtypes import to_numpy
+
+
+def opening_flags(storage: Storage, opens: torch.Tensor) -> dict[str, Array]:
+    """The values for `append` that begin an episode wherever `opens` [L, n] is set."""
+    field = storage.fields.get("is_first", inputs.FLAG)
+    return {"is_first": opens.to(storage.device.place, field.dtype)}
+
+
+def transfer(
+    target: Storage, sources: Sequence[tuple[Storage, np.ndarray]], constants: Mapping[str, Array]
+) -> None:
+    """Each source's listed envs become the target's next ones, and keep their newest steps.
+
+    `constants` holds one step's value for each field that the sources lack.
+    """
+    new = target.ledger
+    slots = np.split(np.arange(new.envs), np.cumsum([len(envs) for _, envs in sources])[:-1])
+    oldest, firsts, closed = np.zeros(new.envs, np.int64), np.full(new.envs, -1), np.ones(new.envs, bool)
+    kept = []
+    for (source, envs), lanes in zip(sources, slots, strict=True):
+        old = source.ledger
+        with source.device.lock, source.device:
+            lengths = np.minimum(old.lengths()[envs], new.ring)
+            begin = to_numpy(old.head)[envs] - lengths * old.envs
+            oldest[lanes] = new.origin + (begin - old.origin) // old.envs * new.envs + lanes
+            if old.episodic:
+                first = to_numpy(old.episodes(torch.from_numpy(begin).to(source.device.place))[:, 0])
+                lost = (begin - first) // old.envs
+                firsts[lanes] = np.where(lengths > 0, oldest[lanes] - lost * new.envs, -1)
+            closed[lanes] = to_numpy(old.closed)[envs] & old.episodic
+            kept.append((begin, lengths))
+    with target.device.lock, target.device:
+        new.resume(oldest, firsts)
+    for (source, _), lanes, (begin, lengths) in zip(sources, slots, kept, strict=True):
+        _copy_steps(target, lanes, source, begin, lengths, constants)
+    if new.episodic:
+        target.end_episode(closed)
+
+
+def _copy_steps(
+    target: Storage,
+    lanes: np.ndarray,
+    source: Storage,
+    begin: np.ndarray,
+    lengths: np.ndarray,
+    constants: Mapping[str, Array],
+) -> None:
+    old = source.ledger
+    names = [name for name in target.fields if name in source.fields and name not in BOUNDARY_FLAGS]
+    block = max(1, BLOCK_BYTES // sum(field.nbytes + 8 for field in target.fields.values()))
+    for steps, envs in rounds(lengths, block):
+        with source.device.lock, source.device:
+            ids = torch.from_numpy(begin[envs] + steps * old.envs).to(source.device.place)
+            given = dict(zip(names, source.read(names, ids), strict=True))
+            values = opening_flags(target, old.episodes(ids)[..., 0] == ids) if old.episodic else {}
+        for name, value in given.items():
+            values[name] = inputs.check(f"field {name!r}", value, target.fields[name], tuple(ids.shape), target.device)
+        values |= {name: np.broadcast_to(value, (*ids.shape, *value.shape)) for name, value in constants.items()}
+        target.extend(values, len(steps), lanes[envs])

@@ -1,0 +1,50 @@
+"""A sampler's options: errors that name it, and no change that it would ignore."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gpubuf.arguments import hint
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+def constructor(init: Constructor) -> Constructor:
+    """Marks the `__init__` of an `Options` class. Its parameters are that class's options."""
+    options = list(inspect.signature(init).parameters)[1:]
+
+    @functools.wraps(init)
+    def checked(self: Any, *args: Any, **given: Any) -> None:
+        name = type(self).__name__
+        if unknown := [option for option in given if option not in options]:
+            raise TypeError(f"{name} has no option {unknown[0]!r}{hint(unknown[0], options)}")
+        try:
+            init(self, *args, **given)
+        except (TypeError, ValueError) as error:
+            if error.args and not str(error).startswith(name):
+                error.args = (f"{name}: {error}",)
+            raise
+        vars(self)["_fixed"] = {*options, "selector"} - self._SETTABLE
+
+    return checked  # type: ignore[return-value]
+
+
+class Options:
+    _SETTABLE: frozenset[str] = frozenset()
+    _fixed: frozenset[str] = frozenset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed:
+            kind = type(self).__name__
+            raise AttributeError(f"{name!r} is fixed once a {kind} is made; make another {kind}")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        """The call that would make it, without the buffer and the options left at their defaults."""
+        shown = []
+        for name, option in inspect.signature(type(self)).parameters.items():
+            value = getattr(self, name, option.default)
+            if name != "buffer" and value is not option.default and repr(value) != repr(option.default):
+                shown.append(f"{name}={getattr(value, '__name__', None) or repr(value)}")
+        return f"{type(self).__name__}({', '.join(shown)})"

@@ -1,0 +1,1 @@
+"""Lossless frames. docs/compression-format.md defines the bytes and the terms."""

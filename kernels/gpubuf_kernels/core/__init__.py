@@ -1,0 +1,1 @@
+"""What all kernels stand on: structs, launches, and the few primitives of each side."""

@@ -1,0 +1,1 @@
+"""Which steps are alive, their episodes, and which of them are valid starts."""

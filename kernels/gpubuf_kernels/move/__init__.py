@@ -1,0 +1,1 @@
+"""Moving rows out of rings and into them."""

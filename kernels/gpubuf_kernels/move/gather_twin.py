@@ -1,0 +1,233 @@
+"""The twin of the gather: one stage for each output."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpubuf_kernels.codec.archive import BLOCK
+from gpubuf_kernels.codec.decode_twin import decode
+from gpubuf_kernels.core.basics_twin import (
+    LINE,
+    address_of,
+    array,
+    bits_of_float,
+    bytes_at,
+    copy,
+    copy_row,
+    fill,
+    float32s,
+    floats,
+    helper,
+    ints,
+    keep,
+    prefetch,
+    uint16s,
+)
+from gpubuf_kernels.core.launch_twin import Program
+from gpubuf_kernels.core.structs import Bytes
+from gpubuf_kernels.move.gather import OFFSET, ROWS, SCRATCH, SEATS, TOTAL, Gather, Read
+from gpubuf_kernels.move.pixels_twin import crop, half_of, shuffled_planes, stream, transpose
+from gpubuf_kernels.plan.plan import SKIPPED
+
+LINES_AHEAD = 64  # that are asked for before they are needed
+PIECE = 256  # pixels of each channel that are scaled at a time
+STREAMED_BYTES = 16 << 20  # an output from this size on would not stay in the cache anyway
+
+
+@helper
+def _destination(read, call, row, step):
+    """Where a step of the view goes in the output, counted in steps."""
+    seat = ints(call[SEATS])[row] if call[SEATS] else call[OFFSET] + row
+    return step * call[TOTAL] + seat if read.time_major else seat * read.count + step
+
+
+@helper
+def _source(read, call, entry, row):
+    if read.packed >= 0:
+        return array(call[read.packed], call[ROWS], read.place) + entry * read.width
+    if address_of(read.addresses):
+        return read.addresses[row]
+    return address_of(read.ring) + row * read.width
+
+
+def _copy_rows(given, call, work, first, stop):
+    read = given[0][0]
+    width, entries, out = read.width, read.count * read.stack, call[read.out]
+    if read.packed >= 0 and read.index < 0 and not (read.time_major or call[SEATS]):
+        target = out + (call[OFFSET] + first) * entries * width
+        copy(target, _source(read, call, first * entries, 0), (stop - first) * entries * width)
+        return 0
+    index = ints(array(call[SCRATCH], call[ROWS], read.index))
+    entry = asked = first * entries
+    ahead = LINES_AHEAD * LINE // (width + LINE) if read.index >= 0 else 0
+    for row in range(first, stop):
+        for step in range(read.count):
+            target = out + _destination(read, call, row, step) * read.stack * width
+            for _ in range(read.stack):
+                while asked < min(entry + ahead, stop * entries) and ahead:
+                    source = _source(read, call, asked, max(index[asked], 0))
+                    for line in range(source & -LINE, source + width, LINE):
+                        prefetch(line)
+                    asked += 1
+                stored = index[entry] if read.index >= 0 else 0
+                if stored >= 0:
+                    copy_row(target, _source(read, call, entry, stored), width)
+                elif stored != SKIPPED:
+                    fill(target, width, 0)
+                entry, target = entry + 1, target + width
+    return 0
+
+
+class _Norm(NamedTuple):
+    """Each element's mean, then its factor, for one piece of each plane or of the interleaved."""
+
+    table: Bytes | None
+
+
+@helper
+def _corner(frames, call, number):
+    spare_rows, spare_columns = frames.height - frames.out_height, frames.width - frames.out_width
+    if frames.corners < 0:
+        return spare_rows // 2, spare_columns // 2
+    bits = ints(array(call[SCRATCH], call[ROWS], frames.corners))[number]
+    top = (bits >> 26) * (spare_rows + 2 * frames.margin + 1) >> 27
+    left = (bits & 0x3FFFFFF) * (spare_columns + 2 * frames.margin + 1) >> 26
+    return top - frames.margin, left - frames.margin
+
+
+@helper
+def _scale_float64(target, source, count, frames, norm):
+    for i in range(count):
+        value = bytes_at(source)[i] / frames.divisor + frames.low
+        if norm:
+            value = (value - floats(norm)[i]) * floats(norm)[PIECE * frames.channels + i]
+        floats(target)[i] = value
+
+
+@helper
+def _scaled(source, i, frames, norm):
+    value = np.float32(bytes_at(source)[i])
+    value = value * np.float32(frames.coarse) + value * np.float32(frames.fine)
+    value += np.float32(frames.low)
+    if norm:
+        value = (value - float32s(norm)[i]) * float32s(norm)[PIECE * frames.channels + i]
+    return value
+
+
+@helper
+def _scale_float32(target, source, count, frames, norm):
+    for i in range(count):
+        float32s(target)[i] = _scaled(source, i, frames, norm)
+
+
+@helper
+def _scale_float16(target, source, count, frames, norm):
+    for i in range(count):
+        uint16s(target)[i] = half_of(_scaled(source, i, frames, norm))
+
+
+@helper
+def _scale_bfloat16(target, source, count, frames, norm):
+    for i in range(count):
+        bits = bits_of_float(_scaled(source, i, frames, norm))
+        uint16s(target)[i] = np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, or even
+
+
+@cache
+def _frames_stage(dtype: torch.dtype, shuffled: int, cropped: bool, coded: bool, normed: bool) -> Any:
+    """Compiles only the steps that are asked for. `shuffled` is 0 for planar output."""
+    size, is_half = dtype.itemsize, dtype is torch.float16
+    interleaved = shuffled > 0
+
+    def deliver_frames(given, call, work, first, stop):
+        read, (table,) = given[0]
+        frames, index = read.frames, ints(array(call[SCRATCH], call[ROWS], read.index))
+        pixels = frames.out_height * frames.out_width
+        frame, joined = frames.channels * pixels, read.stack if interleaved else 1
+        unit = joined * frame  # what is scaled and written together
+        streamed = call[TOTAL] * read.count * read.stack * frame * size >= STREAMED_BYTES
+        room = read.width + BLOCK * frames.channels
+        # Each step but the last leaves its result here, where the next finds it in the cache.
+        memory = np.empty(8 * PIECE * frames.channels + 2 * unit + room + LINE, np.uint8)
+        piece = np.int64(memory.ctypes.data) + LINE - 1 & -LINE
+        planar = piece + 8 * PIECE * frames.channels
+        mixed, decoded = planar + unit, planar + 2 * unit
+        for entry in range(first * read.count * read.stack, stop * read.count * read.stack, joined):
+            step = entry // read.stack
+            place = _destination(read, call, step // read.count, step % read.count)
+            target = call[read.out] + (place * read.stack + entry % read.stack) * frame * size
+            if index[entry] < 0:
+                fill(target, unit * size if index[entry] != SKIPPED else 0, 0)
+                continue
+            source = planar
+            for member in range(joined):
+                if coded:
+                    source = decode(read.archive, index[entry + member], decoded)
+                else:
+                    source = _source(read, call, entry + member, index[entry + member])
+                if cropped:
+                    top, left = _corner(frames, call, step // (read.count // frames.corner_count))
+                    crop(planar + member * frame, source, top, left, frames)
+                    source = planar
+                elif joined > 1:
+                    copy(planar + member * frame, source, frame)
+                    source = planar
+            if interleaved:
+                transpose(mixed, source, pixels, joined * frames.channels, shuffled, True)
+                source = mixed
+            if size == 1:
+                if streamed:
+                    stream(target, source, unit)
+                else:
+                    copy(target, source, unit)
+                continue
+            done = 0
+            while done < unit:
+                count, norm = min(PIECE, unit - done), 0
+                if normed:
+                    norm = address_of(table)
+                    if interleaved:
+                        count = min(PIECE * frames.channels, unit - done)
+                    else:
+                        count = min(PIECE, pixels - done % pixels)
+                        norm += done // pixels * PIECE * max(size, 4)
+                elif streamed and not done:
+                    count = min(PIECE - target % LINE // size, unit)  # later pieces are whole lines
+                result = piece if streamed else target + done * size
+                if size == 8:
+                    _scale_float64(result, source + done, count, frames, norm)
+                elif size == 4:
+                    _scale_float32(result, source + done, count, frames, norm)
+                elif is_half:
+                    _scale_float16(result, source + done, count, frames, norm)
+                else:
+                    _scale_bfloat16(result, source + done, count, frames, norm)
+                if streamed:
+                    stream(target + done * size, piece, count * size)
+                done += count
+        keep(memory)
+        return 0
+
+    return deliver_frames
+
+
+def _stage(read: Read) -> tuple[Any, ...]:
+    if (frames := read.frames) is None:
+        return _copy_rows, read
+    table = frames.norm
+    if table is not None:
+        table = table.repeat(1, PIECE) if frames.interleaved else table.repeat_interleave(PIECE, 1)
+        table = table.to(torch.promote_types(frames.dtype, torch.float32))
+    shuffled = shuffled_planes(read.stack * frames.channels) * frames.interleaved
+    form = frames.dtype, shuffled, frames.cropped, read.archive is not None, table is not None
+    return _frames_stage(*form), read, _Norm(table)
+
+
+def gather(struct: Gather) -> Program:
+    def cost(read: Read) -> int:
+        size = read.frames.dtype.itemsize if read.frames else 1
+        return read.count * read.stack * (read.width * (1 + size) + LINE * (read.index >= 0))
+
+    return Program(body=list(map(_stage, struct.reads)), cost=sum(map(cost, struct.reads)))

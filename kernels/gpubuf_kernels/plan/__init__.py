@@ -1,0 +1,1 @@
+"""The first half of a draw: from random numbers to every id that the batch needs."""

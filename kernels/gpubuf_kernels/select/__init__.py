@@ -1,0 +1,1 @@
+"""The draws of the selectors that need no tree."""

@@ -1,0 +1,1 @@
+"""Drawing in proportion to weights."""
