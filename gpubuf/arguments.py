@@ -37,7 +37,9 @@ def _check_range(name: str, number: float, least: float, most: float) -> None:
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     if not any(value == option for option in options):
-        raise ValueError(f"{name} must be one of {list(options)}, not {value!r}{hint(value, options)}")
+        raise ValueError(
+            f"{name} must be one of {list(options)}, not {value!r}{hint(value, options)}"
+        )
     return value
 
 
@@ -51,5 +53,7 @@ def names(name: str, value: str | Iterable[str], known: Collection[str]) -> tupl
     """One field's name or several, without repeats."""
     chosen = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
     if unknown := [key for key in chosen if key not in known]:
-        raise ValueError(f"{name} names the unknown fields {unknown}; there are {list(known)}{hint(unknown[0], known)}")
+        raise ValueError(
+            f"{name} names the unknown fields {unknown}; there are {list(known)}{hint(unknown[0], known)}"
+        )
     return chosen

@@ -134,7 +134,9 @@ class Buffer:
 
     def _check(self, values: Any, leading: tuple[int, ...], axes: str) -> dict[str, Array]:
         return {
-            name: inputs.check(f"field {name!r}", value, self._fields[name], leading, self._device, axes)
+            name: inputs.check(
+                f"field {name!r}", value, self._fields[name], leading, self._device, axes
+            )
             for name, value in inputs.by_field(values, self._fields, complete=False).items()
         }
 
@@ -171,16 +173,28 @@ class Buffer:
         """
         envs, lanes = self._check_envs(env)
         given = inputs.by_field(steps, self._fields, complete=not episode)
-        arrays = {name: inputs.as_array(f"field {name!r}", v, self._device) for name, v in given.items()}
+        arrays = {
+            name: inputs.as_array(f"field {name!r}", v, self._device) for name, v in given.items()
+        }
         length = next((len(array) for array in arrays.values() if array.ndim), 1)
         leading = (length, *lanes)
-        axes = "without env=, steps and envs" if env is None else "steps and envs" if lanes else "steps"
+        axes = (
+            "without env=, steps and envs"
+            if env is None
+            else "steps and envs"
+            if lanes
+            else "steps"
+        )
         values = self._check(arrays, leading, axes)
         if episode:
             values |= self._episode_flags(values, leading)
-            inputs.by_field({k: v for k, v in values.items() if k in self._fields}, self._fields, True)
+            inputs.by_field(
+                {k: v for k, v in values.items() if k in self._fields}, self._fields, True
+            )
         if final is not None:
-            final = self._check_final(self._at_each_step(final, leading) if episode else final, values, leading, axes)
+            final = self._check_final(
+                self._at_each_step(final, leading) if episode else final, values, leading, axes
+            )
         if not lanes:
             values, final = ({k: v[:, None] for k, v in d.items()} for d in (values, final or {}))
         self._storage.extend(values, length, envs, final)
@@ -201,9 +215,13 @@ class Buffer:
             raise ValueError(f"env must list one or more envs, each once, not {numbers}")
         return np.array(numbers, np.int64), (len(numbers),)
 
-    def _episode_flags(self, given: Mapping[str, Any], leading: tuple[int, ...]) -> dict[str, Array]:
+    def _episode_flags(
+        self, given: Mapping[str, Any], leading: tuple[int, ...]
+    ) -> dict[str, Array]:
         if not self._storage.ledger.episodic or given.keys() & BOUNDARY_FLAGS:
-            raise ValueError("episode=True fills 'is_first' or 'is_last': declare one, and give neither")
+            raise ValueError(
+                "episode=True fills 'is_first' or 'is_last': declare one, and give neither"
+            )
         flags = {}
         for name, edge in zip(BOUNDARY_FLAGS, (slice(1), slice(-1, None)), strict=True):
             field = self._fields.get(name, inputs.FLAG)
@@ -216,10 +234,15 @@ class Buffer:
         """One final observation, as a view that has it at every step."""
         spread = {}
         for name, value in inputs.by_field(final, self._fields, complete=False).items():
-            array, field = inputs.as_array(f"field {name!r}", value, self._device), self._fields[name]
+            array, field = (
+                inputs.as_array(f"field {name!r}", value, self._device),
+                self._fields[name],
+            )
             if array.shape == leading[1:] + field.shape:
                 array = inputs.check(f"field {name!r}", array, field, leading[1:], self._device)
-                expand: Any = np.broadcast_to if isinstance(array, np.ndarray) else torch.broadcast_to
+                expand: Any = (
+                    np.broadcast_to if isinstance(array, np.ndarray) else torch.broadcast_to
+                )
                 array = expand(array, leading + field.shape)
             spread[name] = array
         return spread
@@ -269,7 +292,10 @@ class Buffer:
         stored = [name for name in names if name in self._fields]
         ids = torch.arange(length, device=self._device.place) * self.num_envs + first
         found = dict(zip(stored, self._storage.read(stored, ids), strict=True))
-        return {n: (found[n] if n in found else self._storage.ledger.public(ids)).to(self.device) for n in names}
+        return {
+            n: (found[n] if n in found else self._storage.ledger.public(ids)).to(self.device)
+            for n in names
+        }
 
     def _episodes(self) -> episodes.Episodes:
         ledger = self._storage.ledger
@@ -302,12 +328,19 @@ class Buffer:
         """The steps of that row of `episodes()`, as `steps` gives them. -1 is the last row."""
         with self._device.lock, self._device:
             firsts, lengths, _ = self._episodes()
-            if not -len(firsts) <= (index := arguments.integer("index", index, -(1 << 63))) < len(firsts):
+            if (
+                not -len(firsts)
+                <= (index := arguments.integer("index", index, -(1 << 63)))
+                < len(firsts)
+            ):
                 raise IndexError(f"there is no episode {index}: the buffer holds {len(firsts)}")
             return self._run(int(firsts[index]), int(lengths[index]), keys)
 
     def _as_statistic(self, key: str, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.device, torch.float64 if self._fields[key].dtype is torch.float64 else torch.float32)
+        return values.to(
+            self.device,
+            torch.float64 if self._fields[key].dtype is torch.float64 else torch.float32,
+        )
 
     def stats(self, key: str, *, subset: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and population standard deviation of a field, each in the field's shape.
@@ -326,7 +359,9 @@ class Buffer:
         The levels 0 and 1 give the minimum and the maximum.
         """
         (key,) = arguments.names("key", key, self._fields)
-        if not isinstance(q, Iterable) or not (levels := [arguments.real("each q", x, 0, 1) for x in q]):
+        if not isinstance(q, Iterable) or not (
+            levels := [arguments.real("each q", x, 0, 1) for x in q]
+        ):
             raise ValueError(f"q must list one or more levels, such as [0.01, 0.99], not {q!r}")
         with self._device.lock, self._device:
             return self._as_statistic(key, episodes.quantiles(self._storage, key, levels, subset))
@@ -362,10 +397,14 @@ class Buffer:
             return "host" if isinstance(place, Path) else place  # the folder is this buffer's
 
         if not isinstance(fields, Mapping):
-            names = self._fields if fields is None else arguments.names("fields", fields, self._fields)
+            names = (
+                self._fields if fields is None else arguments.names("fields", fields, self._fields)
+            )
             fields = {name: self._fields[name] for name in names}
         fields = {
-            name: replace(field, store=None if store else placed(field.store)) if field == self._fields.get(name) else field
+            name: replace(field, store=None if store else placed(field.store))
+            if field == self._fields.get(name)
+            else field
             for name, field in check_fields(fields).items()
         }
         new = [name for name in fields if name not in self._fields and name not in BOUNDARY_FLAGS]
@@ -374,13 +413,21 @@ class Buffer:
         constants = {name: inputs.constant(name, (fill or {})[name], fields[name]) for name in new}
         capacity = self.capacity if capacity is None else capacity
         device = self.device if device is None else device
-        copy = Buffer(fields, capacity, num_envs=self.num_envs, device=device, store=store or placed(self.store))
+        copy = Buffer(
+            fields,
+            capacity,
+            num_envs=self.num_envs,
+            device=device,
+            store=store or placed(self.store),
+        )
         with signals.deferred(), self._storage.paused():
             transfer(copy._storage, [(self._storage, np.arange(self.num_envs))], constants)
         copy._storage.sources, copy.extra = set(self._storage.sources), self.extra
         return copy
 
-    def save(self, path: str | os.PathLike[str], *, extra: Any = None, overwrite: bool = False) -> None:
+    def save(
+        self, path: str | os.PathLike[str], *, extra: Any = None, overwrite: bool = False
+    ) -> None:
         """Write a checkpoint to a folder, atomically. Saving there again writes what changed.
 
         Args:

@@ -67,7 +67,12 @@ def weights(
 
 
 def save(
-    buffer: Buffer, path: str | os.PathLike[str], *, extra: Any = None, overwrite: bool = False, group: Group = None
+    buffer: Buffer,
+    path: str | os.PathLike[str],
+    *,
+    extra: Any = None,
+    overwrite: bool = False,
+    group: Group = None,
 ) -> None:
     """Write one checkpoint for all ranks, to a folder that all of them see.
 

@@ -11,6 +11,11 @@ FLAG = Field((), torch.bool)
 NUMBER = Field((), torch.int64)
 
 
+def given(buffer, values):
+    """Values as tensors on the buffer's device."""
+    return {key: torch.as_tensor(value, device=buffer.device) for key, value in values.items()}
+
+
 def counting(steps, capacity, envs=1, **options):
     """Each step holds its number and its env."""
     buffer = Buffer({"step": NUMBER, "env": NUMBER}, capacity, num_envs=envs, **options)

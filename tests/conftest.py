@@ -1,107 +1,137 @@
-"""Test set-up: which backends run, and where the real files are.
+"""Test set-up: where the kernels run, and where the real files are.
 
-Without a GPU the CUDA path still runs, on CPU tensors: "interpreter" is the Triton kernels in
-Triton's interpreter, and "torch" the twins that a GPU without Triton uses. `--gpu` runs the same
-tests on CUDA instead.
+A test with the `backend` fixture runs on the CPU and on the CUDA path. That path takes Triton's
+interpreter by default, an emulator of compiled kernels with `--simgpu`, and a GPU with `--gpu`.
 """
 
-import importlib
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
-import gpubuf.backend
-from gpubuf_kernels import twin
+from bench import standin
+from gpubuf._store import choice
+from gpubuf._store.cuda import Cuda
+from gpubuf._store.device import CPU, Device, Uploading
+
+ON_DEVICE = {"backend", "device_backend", "compiled"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on CUDA, and fail if there is none")
+    parser.addoption(
+        "--simgpu",
+        nargs="?",
+        const="random",
+        choices=["random", "forward", "reverse"],
+        help="run the compiled kernels under the simgpu emulator, with threads in this order",
+    )
+
+
+def driver(config):
+    return "cuda" if config.option.gpu else "simgpu" if config.option.simgpu else "interpreter"
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs CUDA, and runs only under --gpu")
-    config.addinivalue_line("markers", "heavy: too much work for the interpreter")
+    config.addinivalue_line("markers", "heavy: too much work for the interpreter and the emulator")
+    config.addinivalue_line(
+        "markers", "varied: compiles more kernels than the emulator has time for"
+    )
     torch.set_num_threads(1)
-    if not config.getoption("--gpu"):
+    if driver(config) == "cuda":
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--gpu was given, but torch finds no CUDA device")
+        return
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if driver(config) == "interpreter":
         os.environ["TRITON_INTERPRET"] = "1"
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif not torch.cuda.is_available():
-        raise pytest.UsageError("--gpu was given, but torch finds no CUDA device")
+    else:
+        import simgpu
+
+        simgpu.install()
 
 
 def pytest_collection_modifyitems(config, items):
-    """--gpu selects the tests that touch a device; without it, those that need one are skipped."""
-    if config.getoption("--gpu"):
-        on_device = {"backend", "device_backend", "kernel_device", "page"}
-        items[:] = [
-            i for i in items if i.get_closest_marker("gpu") or on_device & {*i.fixturenames}
-        ]
+    """--gpu and --simgpu select the tests that touch a device."""
+    if driver(config) == "cuda":
+        wanted = {*ON_DEVICE, "page"}
+        items[:] = [i for i in items if i.get_closest_marker("gpu") or wanted & {*i.fixturenames}]
         return
+    if driver(config) == "simgpu":
+        items[:] = [i for i in items if ON_DEVICE & {*i.fixturenames}]
+        items[:] = [i for i in items if not any(map(i.get_closest_marker, ("gpu", "heavy")))]
+        if not config.option.markexpr and not config.option.keyword:
+            items[:] = [i for i in items if not i.get_closest_marker("varied")]
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs CUDA: make test-gpu"))
 
 
 def pytest_generate_tests(metafunc):
-    gpu = metafunc.config.getoption("--gpu")
     if "backend" in metafunc.fixturenames:
-        names = ["cuda", "cuda-twins"] if gpu else ["numpy", "torch", "interpreter"]
-        if not gpu and metafunc.definition.get_closest_marker("heavy"):
-            names.remove("interpreter")
+        name = driver(metafunc.config)
+        names = {"cuda": [name, "uploading"], "simgpu": [name], "interpreter": ["cpu", name]}[name]
+        if name == "interpreter" and metafunc.definition.get_closest_marker("heavy"):
+            names = ["cpu"]
         metafunc.parametrize("backend", names, indirect=True)
 
 
-def use_backend(name, monkeypatch):
-    """Make every new Buffer use this backend."""
-    if name == "cuda-twins":
-        monkeypatch.setattr(gpubuf.backend, "_cuda_kernels", lambda device: twin)
-    elif name == "cuda":
-        assert gpubuf.backend.backend_for("cuda").kernels is not twin, "Triton cannot launch"
-    else:
-        cpu = torch.device("cpu")
-        if name == "interpreter":
-            pytest.importorskip("triton")
-        kernels = importlib.import_module("gpubuf_kernels.gpu") if name == "interpreter" else twin
-        monkeypatch.setattr(
-            gpubuf.backend,
-            "backend_for",
-            lambda device: (
-                gpubuf.backend.Backend(cpu)
-                if name == "numpy"
-                else gpubuf.backend.DeviceBackend(cpu, kernels)
-            ),
-        )
-    return name
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if not (order := item.config.option.simgpu):
+        return (yield)
+    import simgpu
+
+    simgpu.order(order, seed=len(item.nodeid))
+    try:
+        return (yield)
+    except simgpu.Unsupported as error:
+        pytest.skip(f"simgpu: {error}")
 
 
 @pytest.fixture
-def backend(request, monkeypatch):
-    """Each backend in turn."""
-    return use_backend(request.param, monkeypatch)
+def use(request, monkeypatch):
+    """A function that makes every new Buffer use "cpu", "uploading" or the Triton kernels."""
+    real, on_gpu = choice.device_for, driver(request.config) == "cuda"
+    monkeypatch.setattr(choice, "device_for", real)  # which puts it back afterwards
 
-
-@pytest.fixture
-def device_backend(request, monkeypatch):
-    """The backend with the Triton kernels."""
-    return use_backend("cuda" if request.config.getoption("--gpu") else "interpreter", monkeypatch)
-
-
-@pytest.fixture
-def kernel_device(request):
-    """Where the Triton kernels run."""
-    pytest.importorskip("triton")
-    return torch.device("cuda" if request.config.getoption("--gpu") else "cpu")
-
-
-@pytest.fixture
-def switch_backend(monkeypatch):
     def switch(name):
-        monkeypatch.undo()
-        use_backend(name, monkeypatch)
+        if name == "cpu":
+            choice.device_for = lambda _: Device()
+        elif name == "uploading":
+            target, kind = (torch.device("cuda", 0), Cuda) if on_gpu else (CPU, standin.StandIn)
+            choice.device_for = lambda _: Uploading(target, kind.runtime)
+        else:
+            pytest.importorskip("triton")
+            choice.device_for = real
+            if not on_gpu:
+                standin.install()
+            assert isinstance(choice.device_for(None), Cuda), "Triton cannot launch"
+        return name
 
     return switch
+
+
+@pytest.fixture
+def backend(request, use):
+    """Each backend in turn."""
+    return use(request.param)
+
+
+@pytest.fixture
+def device_backend(request, use):
+    """The backend with the Triton kernels."""
+    return use(driver(request.config))
+
+
+@pytest.fixture
+def compiled(request, use):
+    """The same, for tests that need them compiled."""
+    if driver(request.config) == "interpreter":
+        pytest.skip("needs compiled kernels: make test-gpu, or make test-simgpu")
+    return use(driver(request.config))
 
 
 @pytest.fixture

@@ -79,7 +79,9 @@ class Workload:
                 buffer,
                 {"packed": [-2, 0], "obs": [[0], [1]], "reward": range(3)},
                 pad="zeros",
-                pixels={"packed": Pixels(shift=3, crop=(28, 24), mean=[0, 1, 2], std=3, layout="HWC")},
+                pixels={
+                    "packed": Pixels(shift=3, crop=(28, 24), mean=[0, 1, 2], std=3, layout="HWC")
+                },
                 seed=8,
             ),
         }

@@ -44,10 +44,12 @@ class Batches:
 
     def __init__(self, device: Device, outputs: Mapping[str, Output]) -> None:
         self._device, self._outputs = device, outputs
-        self._uploads = device.place != device.target
+        self._uploads = device.uploads
         spares: list[deque[np.ndarray]] = [deque(maxlen=1) for _ in outputs]
         self._makers = lru_cache(16)(
-            lambda rows: [_maker(o, rows, device, s) for o, s in zip(outputs.values(), spares, strict=True)]
+            lambda rows: [
+                _maker(o, rows, device, s) for o, s in zip(outputs.values(), spares, strict=True)
+            ]
         )
 
     def tensors(self, rows: int, out: Any = None) -> list[torch.Tensor]:
@@ -72,7 +74,9 @@ class Batches:
     def _check(self, out: Any, rows: int) -> None:
         if not isinstance(out, Mapping) or out.keys() != self._outputs.keys():
             found = list(out) if isinstance(out, Mapping) else type(out)
-            raise ValueError(f"out must be a batch with the keys {list(self._outputs)}, not {found}")
+            raise ValueError(
+                f"out must be a batch with the keys {list(self._outputs)}, not {found}"
+            )
         for name, output in self._outputs.items():
             tensor = out[name]
             if output.channels_last and isinstance(tensor, torch.Tensor) and tensor.ndim > 3:
@@ -92,7 +96,9 @@ class Batches:
                 )
 
 
-def _maker(output: Output, rows: int, device: Device, spare: deque[np.ndarray]) -> Callable[[], torch.Tensor]:
+def _maker(
+    output: Output, rows: int, device: Device, spare: deque[np.ndarray]
+) -> Callable[[], torch.Tensor]:
     shape, strides = output.layout(rows)
     nbytes = prod(shape) * output.dtype.itemsize
     if device.on_host and nbytes >= RECYCLED_BYTES:

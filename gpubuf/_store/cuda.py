@@ -117,7 +117,11 @@ class Cuda(Device):
             return Launch(struct, self.state, self._raw_stream)
 
     def run(
-        self, launch: Launch, words: tuple[int, ...], arrays: Sequence[Any], widths: Sequence[int] = ()
+        self,
+        launch: Launch,
+        words: tuple[int, ...],
+        arrays: Sequence[Any],
+        widths: Sequence[int] = (),
     ) -> None:
         addresses, kept, staged, nbytes = [], [], [], 0
         for array in arrays:

@@ -33,6 +33,7 @@ class Device(Ownership):
 
     on_host = True  # whether looking at a value is free
     capturing = False  # whether a CUDA graph is being captured; valid inside the `with`
+    uploads = False  # whether batches are made on the host and then copied to `target`
     stream = 0  # the raw stream of the latest call
 
     def __init__(self, target: torch.device = CPU) -> None:
@@ -58,7 +59,11 @@ class Device(Ownership):
         # NumPy asks for huge pages, which random reads need, and gets zeros without writing them.
         with torch.inference_mode(False):
             nbytes = int(np.prod(shape)) * dtype.itemsize
-            return torch.from_numpy(np.zeros(max(nbytes, 8), np.uint8))[:nbytes].view(dtype).view(shape)
+            return (
+                torch.from_numpy(np.zeros(max(nbytes, 8), np.uint8))[:nbytes]
+                .view(dtype)
+                .view(shape)
+            )
 
     def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         """State that starts with these values."""
@@ -95,7 +100,11 @@ class Device(Ownership):
             return Launch(struct)
 
     def run(
-        self, launch: Launch, words: tuple[int, ...], arrays: Sequence[Any], widths: Sequence[int] = ()
+        self,
+        launch: Launch,
+        words: tuple[int, ...],
+        arrays: Sequence[Any],
+        widths: Sequence[int] = (),
     ) -> int | None:
         """Launch with the words, and then the addresses of the arrays, or 0 for None.
 
@@ -118,6 +127,8 @@ class Device(Ownership):
 
 class Uploading(Device):
     """A GPU on which Triton cannot run: the steps stay on the host, and batches are uploaded."""
+
+    uploads = True
 
     def __init__(self, target: torch.device, runtime: Any) -> None:
         super().__init__(target)

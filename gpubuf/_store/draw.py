@@ -110,13 +110,22 @@ class Draw:
             read = read._replace(count=count, stack=delivery.stack, time_major=time_major)
             self._reads.append((name, read, ring.staged))
 
-    def show(self, name: str, view: View, shape: tuple[int, ...] = (), time_major: bool = False) -> None:
+    def show(
+        self, name: str, view: View, shape: tuple[int, ...] = (), time_major: bool = False
+    ) -> None:
         """Deliver a view itself: its public ids, or its mask."""
         output = Output(torch.bool if view.mask else torch.int64)
-        self.computed(name, output, self._place_of(view._replace(public=not view.mask)), shape, time_major)
+        self.computed(
+            name, output, self._place_of(view._replace(public=not view.mask)), shape, time_major
+        )
 
     def computed(
-        self, name: str, output: Output, place: int | None = None, shape: tuple[int, ...] = (), time_major: bool = False
+        self,
+        name: str,
+        output: Output,
+        place: int | None = None,
+        shape: tuple[int, ...] = (),
+        time_major: bool = False,
     ) -> int:
         """Deliver an array that the plan writes. Returns its place."""
         self._declare(name, output, shape, time_major)
@@ -133,7 +142,9 @@ class Draw:
         self._passed += 1
 
     def gather_into(
-        self, names: Sequence[str], constants: Mapping[str, tuple[Output, torch.Tensor]] | None = None
+        self,
+        names: Sequence[str],
+        constants: Mapping[str, tuple[Output, torch.Tensor]] | None = None,
     ) -> Gathering:
         """For a batch with these entries. Those that are not outputs get `constants`."""
         words = {name: word for word, name in enumerate(names, ADDRESSES)}
@@ -148,7 +159,9 @@ class Draw:
             if is_staged:
                 # Only the batch's own bytes cross the bus; the device then converts them as usual.
                 plain = read.frames and read.archive and Frames(*read.frames[:3], *read.frames[1:3])
-                staged.append(read._replace(out=ADDRESSES + len(staged), frames=plain, time_major=False))
+                staged.append(
+                    read._replace(out=ADDRESSES + len(staged), frames=plain, time_major=False)
+                )
                 word = ADDRESSES + len(names) + self._passed + len(staged) - 1
                 read = read._replace(ring=None, addresses=None, archive=None, packed=word)
             reads.append(read._replace(out=words[name]))
@@ -171,10 +184,21 @@ class Draw:
         if sums is not None and goals is not None:
             scores, ends = (a if a is None else TORCH_DTYPES.get(a.dtype, a.dtype) for a in answers)  # type: ignore[call-overload]
             sums = sums._replace(
-                relabelled=goals.relabelled, scores=Numbers(None, scores), ends=ends and Flag.of(ends)
+                relabelled=goals.relabelled,
+                scores=Numbers(None, scores),
+                ends=ends and Flag.of(ends),
             )
         views, noises = tuple(self._views.values()), tuple(self._noises.values())
-        plan = Plan(self.starts.queue, self._random, given, views, noises, numbers * self._spends, goals, sums)
+        plan = Plan(
+            self.starts.queue,
+            self._random,
+            given,
+            views,
+            noises,
+            numbers * self._spends,
+            goals,
+            sums,
+        )
         return self.device.prepare(plan)
 
     def fill(
@@ -211,7 +235,9 @@ class Draw:
             device.refuse_capture("a store on disk is read by the host")
             index = scratch.cpu()
             rows = [np.empty(count * nbytes, np.uint8) for nbytes in gathering.staged]
-            gathering.host(count, index.data_ptr(), count, 0, 0, *(part.ctypes.data for part in rows))
+            gathering.host(
+                count, index.data_ptr(), count, 0, 0, *(part.ctypes.data for part in rows)
+            )
             device.run(gathering.launch, (count, address, total, offset, seats, *addresses), rows)
         device.release(scratch)
         return None

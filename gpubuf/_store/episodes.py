@@ -35,13 +35,17 @@ def episodes_of(storage: Storage) -> Episodes:
     firsts, ends = bounds[spans(rows, counts, ledger.envs) % ledger.capacity].unbind(1)
     env = ends % ledger.envs
     firsts = firsts.clamp_min(ledger.oldest[env])
-    return Episodes(firsts, (ends - firsts) // ledger.envs, (ends < ledger.head[env]) | ledger.closed[env])
+    return Episodes(
+        firsts, (ends - firsts) // ledger.envs, (ends < ledger.head[env]) | ledger.closed[env]
+    )
 
 
 def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
     """The ledger's ids [n] for the steps that a user's `subset=` names."""
     if not storage.ledger.episodic:
-        raise ValueError("subset= names episodes, so the buffer needs an 'is_first' or 'is_last' field")
+        raise ValueError(
+            "subset= names episodes, so the buffer needs an 'is_first' or 'is_last' field"
+        )
     given = inputs.as_array("subset", subset, storage.device)
     if str(given.dtype).endswith("bool"):
         raise TypeError('subset= takes ids, not a mask: pass buffer.episodes()["id"][mask]')
@@ -56,7 +60,9 @@ def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
     return ids
 
 
-def _blocks(storage: Storage, key: str, episodes: Episodes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def _blocks(
+    storage: Storage, key: str, episodes: Episodes
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """A field's values `[n, ...]` in these episodes, with the row of the episode that holds each."""
     size = max(1, BLOCK_BYTES // 8 // max(storage.fields[key].nbytes, 4))
     through = episodes.lengths.cumsum(0)
@@ -64,7 +70,10 @@ def _blocks(storage: Storage, key: str, episodes: Episodes) -> Iterator[tuple[to
     for start in range(0, total, size):
         step = torch.arange(start, min(start + size, total), device=through.device)
         row = torch.searchsorted(through, step, right=True)
-        ids = episodes.firsts[row] + (step - through[row] + episodes.lengths[row]) * storage.ledger.envs
+        ids = (
+            episodes.firsts[row]
+            + (step - through[row] + episodes.lengths[row]) * storage.ledger.envs
+        )
         yield storage.read([key], ids)[0], row
 
 
@@ -85,7 +94,9 @@ def _counted(storage: Storage, key: str, subset: Any) -> Episodes:
         episodes = episodes.rows(torch.isin(ledger.episode_rows(episodes.firsts), chosen))
     if is_result(key) and len(episodes.firsts):
         last, filler = episodes.firsts + (episodes.lengths - 1) * ledger.envs, episodes.closed
-        for values in storage.read([n for n in storage.fields if is_result(n) and n != "discount"], last):
+        for values in storage.read(
+            [n for n in storage.fields if is_result(n) and n != "discount"], last
+        ):
             filler = filler & ~values.reshape(len(last), -1).bool().any(1)
         episodes = episodes._replace(lengths=episodes.lengths - filler.long())
     if not episodes.lengths.sum():
@@ -95,7 +106,10 @@ def _counted(storage: Storage, key: str, subset: Any) -> Episodes:
 
 def moments(storage: Storage, key: str, subset: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The float64 mean and population standard deviation."""
-    count, mean = 0, torch.zeros(storage.fields[key].shape, dtype=torch.float64, device=storage.device.place)
+    count, mean = (
+        0,
+        torch.zeros(storage.fields[key].shape, dtype=torch.float64, device=storage.device.place),
+    )
     squares = mean
     for block, _ in _blocks(storage, key, _counted(storage, key, subset)):
         # Merging blocks by their means keeps a large offset from cancelling the spread.
@@ -117,7 +131,9 @@ def quantiles(storage: Storage, key: str, levels: list[float], subset: Any) -> t
         ends = values.aminmax(dim=0)
         return torch.stack([ends[int(level)] for level in levels]).reshape(-1, *field.shape)
     count, done = int(episodes.lengths.sum()), 0
-    values = storage.device.empty(count * field.nbytes, torch.uint8).view(field.dtype).view(count, -1)
+    values = (
+        storage.device.empty(count * field.nbytes, torch.uint8).view(field.dtype).view(count, -1)
+    )
     for block in blocks:
         values[done : (done := done + len(block))] = block
     ranks = values.new_tensor(levels, dtype=torch.float64) * (count - 1)

@@ -31,7 +31,9 @@ class Ownership:
 
     def note_change(self) -> None:
         if self.inherited:
-            raise RuntimeError("this buffer belongs to another process, which alone can change or save it")
+            raise RuntimeError(
+                "this buffer belongs to another process, which alone can change or save it"
+            )
         if self._changed is not None:
             self._changed[0] = 1
             self._changed = None

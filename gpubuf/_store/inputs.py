@@ -19,7 +19,9 @@ def by_field(values: Any, fields: Mapping[str, AnyField], complete: bool) -> dic
     """A mapping's values, in the order of the buffer's fields."""
     given = flattened(values)
     if unknown := [name for name in given if name not in fields]:
-        raise ValueError(f"unknown fields {unknown}; the buffer has {list(fields)}{hint(unknown[0], fields)}")
+        raise ValueError(
+            f"unknown fields {unknown}; the buffer has {list(fields)}{hint(unknown[0], fields)}"
+        )
     if complete and len(given) < len(fields):
         raise ValueError(f"missing fields {[name for name in fields if name not in given]}")
     return {name: given[name] for name in fields if name in given}
@@ -62,7 +64,9 @@ def check(
     cast = array.to(device.place, field.dtype)
     if _most(array.dtype) > 2 * _most(field.dtype) and field.dtype.is_floating_point:
         fits = (cast.isinf() == array.isinf().to(device.place)).all()
-        torch._assert_async(fits, f"gpubuf: {label} takes {field.dtype}, in which its values overflow")
+        torch._assert_async(
+            fits, f"gpubuf: {label} takes {field.dtype}, in which its values overflow"
+        )
     return cast
 
 
@@ -109,7 +113,12 @@ class StepCheck:
             if type(value) is np.ndarray:
                 if value.dtype is host_dtype and value.shape == shape:
                     continue
-            elif type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape and value.device == place:
+            elif (
+                type(value) is torch.Tensor
+                and value.dtype is dtype
+                and value.shape == shape
+                and value.device == place
+            ):
                 continue
             label, field = f"field {name!r}", self._fields[name]
             values[name] = check(label, value, field, shape[:1], self._device, "num_envs")

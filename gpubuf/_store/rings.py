@@ -45,7 +45,16 @@ class Ring:
 
     def write(self, values: int, finals: int, staged: int = -1) -> Write:
         channels = self.field.shape[2] if self.interleaved else 0
-        return Write(self.field.nbytes, values, finals, channels, self.rows, self.archive, self.addresses, staged)
+        return Write(
+            self.field.nbytes,
+            values,
+            finals,
+            channels,
+            self.rows,
+            self.archive,
+            self.addresses,
+            staged,
+        )
 
 
 class Allocation:
@@ -69,7 +78,9 @@ class Allocation:
                 place = "device"  # kernels compute with these few bytes
             nbytes = capacity * field.nbytes
             if geometry := self._geometries[name]:
-                nbytes = sum(prod(s) * dtype.itemsize for s, dtype in archive.layout(geometry).values())
+                nbytes = sum(
+                    prod(s) * dtype.itemsize for s, dtype in archive.layout(geometry).values()
+                )
             if name not in mapped:
                 self.needs[name] = memory.Need(name, place, nbytes)
 
@@ -88,7 +99,9 @@ class Allocation:
             # Only the bytes follow `store`. Their index lies where the codec runs.
             layout, state = archive.layout(geometry), (Device() if ring.staged else device).state
             data = memory.allocate(layout["data"][0], store, device)  # type: ignore[arg-type]
-            ring.archive = archive.Archive(data, state(*layout["index"]), state(*layout["cursor"]), geometry)
+            ring.archive = archive.Archive(
+                data, state(*layout["index"]), state(*layout["cursor"]), geometry
+            )
         else:
             ring.rows = memory.allocate((self._capacity, field.nbytes), store, device)
         return ring

@@ -84,7 +84,9 @@ class Starts:
 
     def variant(self, **changes: Any) -> "Starts":
         """The starts of a rule that differs from this one."""
-        return Starts(self.storage, self.rule._replace(**changes), self.window, self.needs, self.subset)
+        return Starts(
+            self.storage, self.rule._replace(**changes), self.window, self.needs, self.subset
+        )
 
     def refresh(self) -> None:
         if self._follower is not None:
@@ -108,7 +110,9 @@ class Starts:
         if self.queue.begin is not None and self.queue.end is not None:
             return self.queue.begin, self.queue.end
         ledger = self.ledger
-        return ledger.oldest, (ledger.head - (self.rule.length - 1) * ledger.envs).clamp_min(ledger.oldest)
+        return ledger.oldest, (ledger.head - (self.rule.length - 1) * ledger.envs).clamp_min(
+            ledger.oldest
+        )
 
     def any(self) -> bool:
         """Waits for a device."""
@@ -141,7 +145,9 @@ class Starts:
         """Raise unless all are valid starts. Waits for a device."""
         wrong = np.flatnonzero(to_numpy(self.tickets(ids)) < 0)
         if len(wrong):
-            raise ValueError(f"{message} (wrong: {len(wrong)} of {len(ids)}, the first at {wrong[0]})")
+            raise ValueError(
+                f"{message} (wrong: {len(wrong)} of {len(ids)}, the first at {wrong[0]})"
+            )
 
     def refuse_empty(self) -> NoReturn:
         raise NotReady(

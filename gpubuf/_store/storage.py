@@ -166,7 +166,10 @@ class Storage:
         with self.device.lock:
             self.permit_change()
             for start in range(skip, length, block):
-                some, ends = ({k: v[start : start + block] for k, v in d.items()} for d in (values, finals or {}))
+                some, ends = (
+                    {k: v[start : start + block] for k, v in d.items()}
+                    for d in (values, finals or {})
+                )
                 self.append(some, min(block, length - start), envs, None, ends, skip)
                 skip = 0
 

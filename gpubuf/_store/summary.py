@@ -13,7 +13,9 @@ from gpubuf_kernels.dtypes import to_numpy
 
 def live_units(storage: Storage, archive: Archive) -> tuple[np.ndarray, np.ndarray]:
     """For each env, the first unit that is still needed, and the next to be written."""
-    oldest, head = (ids.to(archive.cursor.device) for ids in (storage.ledger.oldest, storage.ledger.head))
+    oldest, head = (
+        ids.to(archive.cursor.device) for ids in (storage.ledger.oldest, storage.ledger.head)
+    )
     return to_numpy(first_unit(archive, oldest, head)), to_numpy(archive.cursor).copy()
 
 
@@ -22,7 +24,10 @@ def compression_ratio(storage: Storage, name: str) -> float:
     ring, count = storage.rings[name], int(storage.ledger.lengths().sum())
     assert ring.archive is not None
     first, end = live_units(storage, ring.archive)
-    used = int((end - first).sum()) * ring.archive.geometry.unit + count * 8 * ring.archive.entries.shape[1]
+    used = (
+        int((end - first).sum()) * ring.archive.geometry.unit
+        + count * 8 * ring.archive.entries.shape[1]
+    )
     return count * ring.field.nbytes / used if count else float("nan")
 
 

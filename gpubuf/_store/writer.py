@@ -66,7 +66,9 @@ class Writer:
                 part = slice(start, start + self._most_lanes)
                 index = part if length is None else (slice(None), part)
                 some, ends = ({k: v[index] for k, v in d.items()} for d in (values, finals or {}))
-                self.append(some, length, envs[part], None if mask is None else mask[part], ends, skip)
+                self.append(
+                    some, length, envs[part], None if mask is None else mask[part], ends, skip
+                )
             return
         arrays = [envs, mask, *map(values.get, self._names)]
         arrays += map(finals.get, self._written) if finals else self._no_finals
@@ -86,6 +88,8 @@ class Writer:
                     ring.stamps = self.device.state(self.cursors.capacity, torch.int32)
             writes = tuple(ring.write(word, word) for word, ring in enumerate(rings, 2))
             stamps = tuple(Stamps(ring.stamps) for ring in rings)  # type: ignore[arg-type]
-            self._overwrites[names] = self.device.prepare(Overwrite(self.cursors, self.epoch, writes, stamps))
+            self._overwrites[names] = self.device.prepare(
+                Overwrite(self.cursors, self.epoch, writes, stamps)
+            )
         widths = [8, *(ring.field.nbytes for ring in rings)]
         self.device.run(self._overwrites[names], (count,), [ids, *map(values.get, names)], widths)

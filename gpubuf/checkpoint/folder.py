@@ -122,7 +122,9 @@ class Folder:
 
     def keep_aside(self) -> Path:
         """Give the present checkpoint a folder of its own inside this one."""
-        aside = Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-%H%M%S-"), dir=self.path))
+        aside = Path(
+            tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-%H%M%S-"), dir=self.path)
+        )
         shutil.copymode(self.path, aside)
         shards = self.shards()
         for name in {entry["file"] for shard in shards for entry in entries(shard)}:

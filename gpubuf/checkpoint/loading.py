@@ -109,7 +109,9 @@ def _deal(
     folder: Folder, shards: list[Json], rank: int, world_size: int, device: Any, store: Store | None
 ) -> Storage:
     """A new storage with this rank's run of all the shards' envs, each with its step numbers."""
-    envs = [(number, env) for number, shard in enumerate(shards) for env in range(shard["num_envs"])]
+    envs = [
+        (number, env) for number, shard in enumerate(shards) for env in range(shard["num_envs"])
+    ]
     if len(envs) < world_size:
         raise ValueError(f"{folder.path} holds {len(envs)} envs, too few for {world_size} ranks")
     mine = np.array(envs[rank * len(envs) // world_size : (rank + 1) * len(envs) // world_size])

@@ -110,7 +110,9 @@ def cursors_of(storage: Storage) -> Tensors:
         cursors["eras"] = ledger.eras
     for number, ring in enumerate(storage.rings.values()):
         if ring.archive:
-            cursors[f"{number}/first_unit"], cursors[f"{number}/end_unit"] = live_units(storage, ring.archive)
+            cursors[f"{number}/first_unit"], cursors[f"{number}/end_unit"] = live_units(
+                storage, ring.archive
+            )
     return cursors
 
 
@@ -136,15 +138,21 @@ def _archive_track(archive: Archive, part: str, low: np.ndarray, high: np.ndarra
     g, rows = archive.geometry, archive.data if part == "data" else archive.entries
 
     def places(ids: np.ndarray) -> np.ndarray:
-        return ids % g.envs * g.units + ids // g.envs % g.units if part == "data" else ids % len(rows)
+        return (
+            ids % g.envs * g.units + ids // g.envs % g.units if part == "data" else ids % len(rows)
+        )
 
     def read(ids: np.ndarray) -> np.ndarray:
         return to_numpy(rows.index_select(0, torch.from_numpy(places(ids)).to(rows.device)))
 
-    return Track((rows.shape[1],), rows.dtype, low, high, read, lambda ids, v: _put(rows, places(ids), v))
+    return Track(
+        (rows.shape[1],), rows.dtype, low, high, read, lambda ids, v: _put(rows, places(ids), v)
+    )
 
 
-def tracks_of(storage: Storage, cursors: Tensors, opens: np.ndarray | None = None) -> dict[str, Track]:
+def tracks_of(
+    storage: Storage, cursors: Tensors, opens: np.ndarray | None = None
+) -> dict[str, Track]:
     """The tracks by name. `opens` [capacity] takes the episode flags that are written."""
     ledger = storage.ledger
     steps = cursors["oldest"], cursors["head"]
@@ -163,7 +171,10 @@ def tracks_of(storage: Storage, cursors: Tensors, opens: np.ndarray | None = Non
     if ledger.episodic:
 
         def read(ids: np.ndarray) -> np.ndarray:
-            return to_numpy(ledger.episodes(torch.from_numpy(ids).to(storage.device.place))[:, 0]) == ids
+            return (
+                to_numpy(ledger.episodes(torch.from_numpy(ids).to(storage.device.place))[:, 0])
+                == ids
+            )
 
         def write(ids: np.ndarray, values: np.ndarray) -> None:
             opens[ids % ledger.capacity] = values  # type: ignore[index]
@@ -221,7 +232,9 @@ class Restoration:
             ledger.gained = ledger.ring
             for number, ring in enumerate(storage.rings.values()):
                 if ring.archive:
-                    ring.archive.cursor.copy_(torch.tensor(cursors[f"{number}/end_unit"], device="cpu"))
+                    ring.archive.cursor.copy_(
+                        torch.tensor(cursors[f"{number}/end_unit"], device="cpu")
+                    )
         storage.device.frozen = self._description["frozen"]
         return storage
 
@@ -232,6 +245,8 @@ class Restoration:
         accountant = Writer(storage.device, ledger.cursors, flags, ledger.numbers)
         lengths = (self._cursors["head"] - oldest) // ledger.envs
         for steps, envs in rounds(lengths, min(1 << 20, 4096 * ledger.envs)):
-            opens = torch.from_numpy(self._opens[(oldest[envs] + steps * ledger.envs) % ledger.capacity])
+            opens = torch.from_numpy(
+                self._opens[(oldest[envs] + steps * ledger.envs) % ledger.capacity]
+            )
             accountant.append(opening_flags(storage, opens), len(steps), envs, None, None, 0)
         ledger.end_episode(self._cursors["closed"])

@@ -75,7 +75,11 @@ class Sampler(Options):
         fields = buffer.fields
         named = arguments.names("keys", fields if keys is None else keys, [*fields, "id"])
         self.keys = tuple(key for key in named if key in fields)
-        self._storage, self._device, self._ledger = buffer._storage, buffer._device, buffer._storage.ledger
+        self._storage, self._device, self._ledger = (
+            buffer._storage,
+            buffer._device,
+            buffer._storage.ledger,
+        )
         with self._device.lock, self._device:
             self._random = self._device.constant([states.key_for(seed), 0, 0])
             self._subset = None
@@ -92,7 +96,11 @@ class Sampler(Options):
         if key not in self._deliveries:
             ring, form = self._storage.rings[key], self._forms.get(key)
             with self._device.lock, self._device:
-                found = Delivery.as_added(ring) if form is None else delivery_of(form, key, ring.field, self._device)  # type: ignore[arg-type]
+                found = (
+                    Delivery.as_added(ring)
+                    if form is None
+                    else delivery_of(form, key, ring.field, self._device)
+                )  # type: ignore[arg-type]
             self._deliveries[key] = found
         return self._deliveries[key]
 
@@ -103,11 +111,15 @@ class Sampler(Options):
     def _begin(self, rule: Rule, window: int, needs: str) -> Draw:
         """`needs` says what a start takes, for error messages."""
         if (rule.back or not rule.crosses) and not self._ledger.episodic:
-            raise ValueError("these options need episodes, so the buffer must have an 'is_first' or an 'is_last' field")
+            raise ValueError(
+                "these options need episodes, so the buffer must have an 'is_first' or an 'is_last' field"
+            )
         needs += f", and up to {rule.back} earlier ones of its episode" * bool(rule.back)
         needs += ", in the subset" * (self._subset is not None)
         with self._device.lock, self._device:
-            self._starts = Starts(self._storage, rule._replace(stride=self.stride), window, needs, self._subset)
+            self._starts = Starts(
+                self._storage, rule._replace(stride=self.stride), window, needs, self._subset
+            )
         self._draw = Draw(self._starts, self._random)
         return self._draw
 
@@ -160,9 +172,17 @@ class Sampler(Options):
         return self._batches.finish(tensors, out)
 
     def _refuse_invalid(self, starts: Array, subject: str) -> None:
-        self._starts.require(starts, f"{subject} live, valid starts of this sampler; each needs {self._starts.needs}")
+        self._starts.require(
+            starts, f"{subject} live, valid starts of this sampler; each needs {self._starts.needs}"
+        )
 
-    def _fill(self, target: Target, seating: Seating, tensors: list[torch.Tensor], given: Array | None = None) -> None:
+    def _fill(
+        self,
+        target: Target,
+        seating: Seating,
+        tensors: list[torch.Tensor],
+        given: Array | None = None,
+    ) -> None:
         """Draw rows into their seats in a batch."""
         device, ledger, selector = self._device, self._ledger, self.selector
         with device.lock, device:
@@ -180,7 +200,13 @@ class Sampler(Options):
                     return self._explain(fault, starts, given) if fault else None
         raise RuntimeError("the buffer changes during every draw; a callback must not add to it")
 
-    def _run(self, gathering: Gathering, seating: Seating, tensors: Sequence[torch.Tensor], starts: Array | None) -> int | None:
+    def _run(
+        self,
+        gathering: Gathering,
+        seating: Seating,
+        tensors: Sequence[torch.Tensor],
+        starts: Array | None,
+    ) -> int | None:
         return self._draw.fill(gathering, seating, tensors, starts)
 
     def _explain(self, fault: int, starts: Any, given: Array | None) -> None:
@@ -252,18 +278,24 @@ def _forms_of(pixels: PixelForms, fields: Mapping[str, AnyField]) -> dict[str, P
     images = [key for key, field in fields.items() if isinstance(field, Image)]
     for form in pixels.values() if isinstance(pixels, Mapping) else [pixels]:
         if not isinstance(form, Pixels | None):
-            raise TypeError(f"pixels must be a Pixels(...), None, or a mapping to them, not {form!r}")
+            raise TypeError(
+                f"pixels must be a Pixels(...), None, or a mapping to them, not {form!r}"
+            )
     if not isinstance(pixels, Mapping):
         return dict.fromkeys(images, pixels)
     if unknown := [key for key in pixels if key not in images]:
-        raise ValueError(f"pixels names {unknown}, and the Image fields are {images}{arguments.hint(unknown[0], images)}")
+        raise ValueError(
+            f"pixels names {unknown}, and the Image fields are {images}{arguments.hint(unknown[0], images)}"
+        )
     return {key: pixels.get(key, DEFAULT_PIXELS) for key in images}
 
 
 class Epoch:
     """An iterator over batches. Its length is their number, unless starts are overwritten meanwhile."""
 
-    def __init__(self, sampler: Sampler, remaining: Remaining, batch_size: int, drop_last: bool) -> None:
+    def __init__(
+        self, sampler: Sampler, remaining: Remaining, batch_size: int, drop_last: bool
+    ) -> None:
         self._sampler, self._remaining, self._batch_size = sampler, remaining, batch_size
         self._least = batch_size if drop_last else 1
         self._length = (len(remaining.rest()) + batch_size - self._least) // batch_size

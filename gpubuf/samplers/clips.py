@@ -58,7 +58,9 @@ class Clips(Sampler):
         lead = max((field.behind for field in fields.values()), default=0)
         length = 1 + max((field.ahead for field in fields.values()), default=0)
         acts = max((1 + field.ahead for key, field in fields.items() if is_result(key)), default=0)
-        back = max((field.behind + self._history([key]) for key, field in fields.items()), default=0)
+        back = max(
+            (field.behind + self._history([key]) for key, field in fields.items()), default=0
+        )
         if pad is not None:
             rule = Rule(length, acts=min(acts, 1), back=back)
             needs = f"{length} steps of one episode, or a closed episode"

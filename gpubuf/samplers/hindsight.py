@@ -78,7 +78,9 @@ class Hindsight(Transitions):
         self.reward_fn, self.terminated_fn = reward_fn, terminated_fn
         self.strategy = arguments.choice("strategy", strategy, STRATEGIES)
         if strategy == "random" and subset is not None:
-            raise ValueError('"random" goals would come from outside the subset; choose another strategy')
+            raise ValueError(
+                '"random" goals would come from outside the subset; choose another strategy'
+            )
         self.ratio = arguments.real("ratio", ratio, 0, 1)
         self.reward_keys = arguments.names("reward_keys", reward_keys, buffer.fields)
         self.achieved, self.desired = achieved, desired
@@ -109,7 +111,9 @@ class Hindsight(Transitions):
             return super()._observe(name, key, view, shape)
         # A new goal stands still, so its frame fills a stack.
         delivery, chooser = self._delivery(key), self._goals.relabelled
-        goal = _still(self._draw, view.count * delivery.stack)._replace(chooser=chooser, chosen=True)
+        goal = _still(self._draw, view.count * delivery.stack)._replace(
+            chooser=chooser, chosen=True
+        )
         kept = view._replace(chooser=chooser, chosen=False)
         self._draw.fetch(name, key, kept, delivery, shape, instead=(self.achieved, goal))
 
@@ -122,7 +126,13 @@ class Hindsight(Transitions):
                 )
         return n_step
 
-    def _run(self, gathering: Gathering, seating: Seating, tensors: Sequence[torch.Tensor], starts: Array | None) -> int | None:
+    def _run(
+        self,
+        gathering: Gathering,
+        seating: Seating,
+        tensors: Sequence[torch.Tensor],
+        starts: Array | None,
+    ) -> int | None:
         """Callbacks see every row, so that shapes do not depend on which are relabelled."""
         steps, count, questions = min(self._n_step, self._ledger.ring), seating[0], self._questions
         if questions is None or questions.steps < steps:
@@ -137,7 +147,9 @@ class Hindsight(Transitions):
         ends = None
         if self.terminated_fn is not None:  # it gets copies of its own, and so may work in place
             ends = self._answer("terminated_fn", self.terminated_fn(*rest[-2:]), rows, 1)
-        scores = self.reward_fn(achieved, desired, **dict(zip(self.reward_keys, rest, strict=False)))
+        scores = self.reward_fn(
+            achieved, desired, **dict(zip(self.reward_keys, rest, strict=False))
+        )
         scores = self._answer("reward_fn", scores, rows, prod(self.buffer.fields["reward"].shape))
         return self._draw.fill(gathering, seating, tensors, starts, (scores, ends))
 

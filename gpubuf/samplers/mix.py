@@ -74,7 +74,9 @@ class Mix(Options):
             try:
                 sampler._require_ready()
             except NotReady as error:
-                raise NotReady(f"sampler {self.samplers.index(sampler)} of the Mix has {error}") from None
+                raise NotReady(
+                    f"sampler {self.samplers.index(sampler)} of the Mix has {error}"
+                ) from None
         tensors = self._batches.tensors(sum(seats.counts), out)
         # One buffer's lock at a time, so that mixes in other orders cannot deadlock.
         for sampler, target, seating in seats.sources:
@@ -84,7 +86,11 @@ class Mix(Options):
     def _seat(self, counts: tuple[int, ...]) -> _Seats:
         seats, device = self._seats, self._device
         with device.lock, device:
-            if not counts or counts != seats.counts or not (device.capturing or device.stream == seats.stream):
+            if (
+                not counts
+                or counts != seats.counts
+                or not (device.capturing or device.stream == seats.stream)
+            ):
                 seats = self._seats = self._new_seats(self._check(counts))
             if device.capturing:
                 self._captured.append(seats)
@@ -98,8 +104,14 @@ class Mix(Options):
             centres = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
             table = self._device.upload(centres.argsort(kind="stable").argsort())
         sources = [
-            (sampler, target, (count, total, offset, 0 if table is None else table.data_ptr() + 8 * offset))
-            for sampler, target, count, offset in zip(self.samplers, self._targets, counts, accumulate(counts, initial=0), strict=False)
+            (
+                sampler,
+                target,
+                (count, total, offset, 0 if table is None else table.data_ptr() + 8 * offset),
+            )
+            for sampler, target, count, offset in zip(
+                self.samplers, self._targets, counts, accumulate(counts, initial=0), strict=False
+            )
             if count
         ]
         return _Seats(counts, sources, table, self._device.stream)
@@ -143,7 +155,9 @@ def _common_outputs(samplers: tuple[Sampler, ...]) -> dict[str, Output]:
                     f"earlier one {outputs[name].describe()}"
                 )
     for index, sampler in enumerate(samplers):
-        if lacking := [name for name in outputs if name not in sampler._draw.outputs and name not in FILLS]:
+        if lacking := [
+            name for name in outputs if name not in sampler._draw.outputs and name not in FILLS
+        ]:
             raise ValueError(
                 f"Mix needs the same keys from all, and sampler {index} lacks {lacking}"
             )

@@ -23,12 +23,16 @@ class Offsets(NamedTuple):
 
 def check_offsets(offsets: Any, storage: Storage, pad: str | None) -> dict[str, Offsets]:
     if not isinstance(offsets, Mapping):
-        raise TypeError(f"offsets must map field names to integers or arrays of them, not {offsets!r}")
+        raise TypeError(
+            f"offsets must map field names to integers or arrays of them, not {offsets!r}"
+        )
     arguments.names("offsets", offsets, storage.fields)
     return dict(_checked(offsets, storage, pad))
 
 
-def _checked(offsets: Mapping[str, Any], storage: Storage, pad: str | None) -> Iterator[tuple[str, Offsets]]:
+def _checked(
+    offsets: Mapping[str, Any], storage: Storage, pad: str | None
+) -> Iterator[tuple[str, Offsets]]:
     tables: dict[bytes, torch.Tensor] = {}  # fields with the same offsets share their view
     for key, given in offsets.items():
         try:
@@ -36,7 +40,9 @@ def _checked(offsets: Mapping[str, Any], storage: Storage, pad: str | None) -> I
         except ValueError:  # it is ragged
             steps = np.empty(0)
         if steps.dtype.kind not in "iu" or not steps.size:
-            raise TypeError(f"the offsets of {key!r} must be an integer or an array of them, in steps, not {given!r}")
+            raise TypeError(
+                f"the offsets of {key!r} must be an integer or an array of them, in steps, not {given!r}"
+            )
         behind, ahead = max(0, -int(steps.min())), max(0, int(steps.max()))
         arguments.integer(f"the farthest offset of {key!r}", max(behind, ahead), 0, FARTHEST)
         flat = steps.astype(np.int64).ravel()

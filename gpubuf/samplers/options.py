@@ -45,6 +45,10 @@ class Options:
         shown = []
         for name, option in inspect.signature(type(self)).parameters.items():
             value = getattr(self, name, option.default)
-            if name != "buffer" and value is not option.default and repr(value) != repr(option.default):
+            if (
+                name != "buffer"
+                and value is not option.default
+                and repr(value) != repr(option.default)
+            ):
                 shown.append(f"{name}={getattr(value, '__name__', None) or repr(value)}")
         return f"{type(self).__name__}({', '.join(shown)})"

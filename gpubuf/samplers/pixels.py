@@ -69,7 +69,8 @@ class Pixels:
             range=ends,
             stack=arguments.integer("stack", self.stack, 1),
             shift=arguments.integer("shift", self.shift, 0, MOST_SHIFT),
-            crop=self.crop and tuple(arguments.integer("each side of crop", s, 1) for s in self.crop),
+            crop=self.crop
+            and tuple(arguments.integer("each side of crop", s, 1) for s in self.crop),
             mean=mean,
             std=std,
         )
@@ -92,7 +93,9 @@ def delivery_of(pixels: Pixels, name: str, image: Image, device: Device) -> Deli
     channels, height, width = image.planar_shape
     high, wide = pixels.crop or (height, width)
     if high > height or wide > width:
-        raise ValueError(f"crop={pixels.crop} is larger than the {height}×{width} frames of {name!r}")
+        raise ValueError(
+            f"crop={pixels.crop} is larger than the {height}×{width} frames of {name!r}"
+        )
     planes, centred = pixels.stack * channels, pixels.draw == "center"
     cropped = (high, wide) != (height, width) or bool(pixels.shift and not centred)
     interleaved = pixels.layout != "CHW" and planes > 1
@@ -108,7 +111,9 @@ def delivery_of(pixels: Pixels, name: str, image: Image, device: Device) -> Deli
     if pixels.mean or pixels.std:
         norm = np.atleast_1d(pixels.mean or 0.0), 1 / np.atleast_1d(pixels.std or 1.0)
         if wrong := {len(values) for values in norm} - {1, channels}:
-            raise ValueError(f"mean or std has {wrong.pop()} values, and {name!r} has {channels} channels")
+            raise ValueError(
+                f"mean or std has {wrong.pop()} values, and {name!r} has {channels} channels"
+            )
         table = np.stack([np.broadcast_to(values, channels) for values in norm])
         frames = frames._replace(norm=device.constant(table, torch.float64))
     shape = (planes, high, wide) if pixels.layout == "CHW" else (high, wide, planes)

@@ -101,12 +101,21 @@ class Transitions(Sampler):
             check_scalar(name, fields[name])
         chunks = check_offsets({} if offsets is None else offsets, self._storage, "edge")
         if summed := [key for key in chunks if key in OUTCOMES]:
-            raise ValueError(f"offsets cannot name {summed}, which are sums here; Clips gives them step by step")
+            raise ValueError(
+                f"offsets cannot name {summed}, which are sums here; Clips gives them step by step"
+            )
 
         now = {key: Offsets(View(), (), 0, 0) for key in self.keys if key not in OUTCOMES} | chunks
-        back = max([self._history(self.next_keys), *(f.behind + self._history([k]) for k, f in now.items())])
+        back = max(
+            [
+                self._history(self.next_keys),
+                *(f.behind + self._history([k]) for k, f in now.items()),
+            ]
+        )
         rule = Rule(2, span=2, ends=True, closed_only=self.returns, back=back)
-        draw = self._begin(rule, 1, "a closed episode" if self.returns else "the next step of its episode")
+        draw = self._begin(
+            rule, 1, "a closed episode" if self.returns else "the next step of its episode"
+        )
         self._choose_goals()
         anchors = {"next": True, "future": self.lookahead, "final": self.returns}
         anchors = {role: draw.reserve(8) for role, wanted in anchors.items() if wanted}
@@ -138,7 +147,9 @@ class Transitions(Sampler):
             settings=self._settings,
             reward=Numbers(rings["reward"].rows, stored.dtype),
             width=prod(stored.shape),
-            discount=Numbers(factors.rows, factors.field.dtype) if factors else Numbers(None, dtype),
+            discount=Numbers(factors.rows, factors.field.dtype)
+            if factors
+            else Numbers(None, dtype),
             dtype=dtype,
             lookahead=min(self.lookahead, self._ledger.ring),
             number=0,
@@ -147,7 +158,9 @@ class Transitions(Sampler):
             terminated=draw.computed("terminated", discount._replace(dtype=torch.bool)),
             next=anchors["next"],
             future=anchors.get("future", -1),
-            future_offset=draw.computed("future_offset", Output(torch.int64)) if self.lookahead else -1,
+            future_offset=draw.computed("future_offset", Output(torch.int64))
+            if self.lookahead
+            else -1,
             final=anchors.get("final", -1),
             final_total=draw.computed("mc_return", reward) if self.returns else -1,
             final_factor=draw.computed("final_discount", discount) if self.returns else -1,

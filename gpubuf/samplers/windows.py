@@ -60,7 +60,9 @@ class Windows(Sampler):
                 f"steps (capacity={buffer.capacity}, num_envs={buffer.num_envs})"
             )
         if subset is not None and episodes == "cross":
-            raise ValueError('windows that cross episodes would leave the subset; pass episodes="within"')
+            raise ValueError(
+                'windows that cross episodes would leave the subset; pass episodes="within"'
+            )
 
         rule, needs = {
             "cross": (Rule(length, crosses=True), f"{length} consecutive steps of one env"),

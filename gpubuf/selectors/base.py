@@ -136,7 +136,9 @@ class Selector:
                 starts.refuse_empty()
             ids = self.draw(count)
             if getattr(ids, "dtype", None) is not torch.int64 or ids.shape != (count,):
-                raise TypeError(f"{type(self).__name__}.draw must return an int64 tensor [{count}], not {ids!r}")
+                raise TypeError(
+                    f"{type(self).__name__}.draw must return an int64 tensor [{count}], not {ids!r}"
+                )
             ids = ids.to(self.device)
         if not self.outputs and type(self).describe is Selector.describe:
             return ids, ()
@@ -156,13 +158,18 @@ class Selector:
     def _saved_ids(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """The ledger's ids as positions, so that they fit any buffer that was given the same steps."""
         ledger = self._starts.ledger
-        return {"positions": (ids - ledger.origin).cpu(), "heads": (ledger.head - ledger.origin).cpu()}
+        return {
+            "positions": (ids - ledger.origin).cpu(),
+            "heads": (ledger.head - ledger.origin).cpu(),
+        }
 
     def _loaded_ids(self, state: Mapping[str, Any]) -> torch.Tensor:
         ledger = self._starts.ledger
         heads = state["heads"].to(self.device) + ledger.origin
         if len(heads) != ledger.envs:
-            raise ValueError(f"the state is for {len(heads)} envs, and the buffer has {ledger.envs}")
+            raise ValueError(
+                f"the state is for {len(heads)} envs, and the buffer has {ledger.envs}"
+            )
         if (heads > ledger.head).any():
             raise ValueError("the state is newer than the buffer; load the buffer saved with it")
         return state["positions"].to(self.device) + ledger.origin

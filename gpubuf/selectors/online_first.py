@@ -26,7 +26,9 @@ class OnlineFirst(KernelSelector):
         return DrawFresh(self._starts.queue, self._fresh.queue, self._random)
 
     def _forked(self) -> None:
-        raise RuntimeError("OnlineFirst cannot draw in workers: each would give the same fresh windows")
+        raise RuntimeError(
+            "OnlineFirst cannot draw in workers: each would give the same fresh windows"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         with self._current() as starts:
@@ -39,5 +41,9 @@ class OnlineFirst(KernelSelector):
             after, queue = self._loaded_ids(state), self._fresh.queue
             assert queue.tickets is not None and queue.decided is not None
             begin, end = self._fresh.ranges()
-            tickets = torch.where(after >= queue.decided, end, queue.tickets[after % starts.ledger.capacity])
-            queue.mark.copy_(torch.where(after <= self._fresh.steps_at(begin), begin, tickets).clamp(begin, end))
+            tickets = torch.where(
+                after >= queue.decided, end, queue.tickets[after % starts.ledger.capacity]
+            )
+            queue.mark.copy_(
+                torch.where(after <= self._fresh.steps_at(begin), begin, tickets).clamp(begin, end)
+            )

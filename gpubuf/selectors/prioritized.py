@@ -65,7 +65,10 @@ class Prioritized(Weighted):
         if given is not None or not self._fused:
             return super()._choose(count, given)
         self._follow()
-        ids, weight = self._starts.device.empty(count), self._starts.device.empty(count, torch.float32)
+        ids, weight = (
+            self._starts.device.empty(count),
+            self._starts.device.empty(count, torch.float32),
+        )
         if self._draw_and_weigh(count, ids.data_ptr(), weight.data_ptr()):
             self._starts.refuse_empty()
         return ids, (ids, weight)

@@ -33,7 +33,9 @@ class Weighted(KernelSelector):
         nodes, settings = (device.state(size, torch.float64) for size in (levels[-1] + 1, SETTINGS))
         settings[FRESH] = 1
         seen = device.state(ledger.envs)
-        self._tree = Tree(self._starts.queue, nodes, device.constant(levels), len(levels) - 1, seen, settings)
+        self._tree = Tree(
+            self._starts.queue, nodes, device.constant(levels), len(levels) - 1, seen, settings
+        )
         self._follower = Follower(ledger, self._tree)
         self._assigns: dict[Any, Launch] = {}  # by the values' dtype, and what they mean
         self._start_over()
@@ -71,10 +73,16 @@ class Weighted(KernelSelector):
         ids = inputs.check_ids("start_ids", start_ids, device)
         if ids.ndim != 1:
             raise ValueError(f"start_ids must have the shape [B], not {list(ids.shape)}")
-        direct = isinstance(values, torch.Tensor) and values.dtype in NUMPY_DTYPES and values.shape == ids.shape
+        direct = (
+            isinstance(values, torch.Tensor)
+            and values.dtype in NUMPY_DTYPES
+            and values.shape == ids.shape
+        )
         if not (direct and inputs.is_ready(values, device)):
             values = inputs.check(label, values, WEIGHT, tuple(ids.shape), device)
-        if isinstance(values, np.ndarray) and not device.on_host:  # the kernel would end the process
+        if (
+            isinstance(values, np.ndarray) and not device.on_host
+        ):  # the kernel would end the process
             self._check_values(values, label)
         if not (count := ids.shape[0]):
             return
@@ -84,9 +92,13 @@ class Weighted(KernelSelector):
             starts.refresh()
             self._follow()
             if key not in self._assigns:
-                self._assigns[key] = device.prepare(Assign(self._tree, Numbers(None, key[0]), *meaning))
+                self._assigns[key] = device.prepare(
+                    Assign(self._tree, Numbers(None, key[0]), *meaning)
+                )
             if device.run(self._assigns[key], (count,), (ids, values)):
-                self._check_values(to_numpy(inputs.check(label, values, WEIGHT, (count,), device)), label)
+                self._check_values(
+                    to_numpy(inputs.check(label, values, WEIGHT, (count,), device)), label
+                )
 
     def _check_values(self, values: np.ndarray, label: str) -> None:
         require_all(np.isfinite(values) & (values > 0), "weights must be finite and positive")
@@ -109,7 +121,9 @@ class Weighted(KernelSelector):
             self._tree.nodes.zero_()
             self._tree.settings[FRESH] = state["fresh"].item()
             self._start_over()
-            Weighted._assign(self, ledger.public(ids), state["weights"].to(self.device), "weights", ())
+            Weighted._assign(
+                self, ledger.public(ids), state["weights"].to(self.device), "weights", ()
+            )
 
     def _check_starts(self, saved: torch.Tensor, heads: torch.Tensor) -> None:
         """Where our starts and the saved ones overlap in time, they must be the same."""
@@ -121,12 +135,21 @@ class Weighted(KernelSelector):
         for ids in (saved, ours):
             low = low.maximum(heads.scatter_reduce(0, ids % envs, ids, "amin"))
             if not exact:
-                high = high.minimum(torch.zeros_like(heads).scatter_reduce(0, ids % envs, ids, "amax"))
-        shared = [ids[(ids >= low[ids % envs]) & (ids <= high[ids % envs])].sort().values for ids in (saved, ours)]
+                high = high.minimum(
+                    torch.zeros_like(heads).scatter_reduce(0, ids % envs, ids, "amax")
+                )
+        shared = [
+            ids[(ids >= low[ids % envs]) & (ids <= high[ids % envs])].sort().values
+            for ids in (saved, ours)
+        ]
         if not torch.equal(*shared):
-            raise ValueError("the state is for other starts: it needs a sampler with the same options, over the same steps")
+            raise ValueError(
+                "the state is for other starts: it needs a sampler with the same options, over the same steps"
+            )
 
 
 def require_all(holds: Array, message: str) -> None:
     if len(wrong := np.flatnonzero(~holds)):
-        raise ValueError(f"{message} (wrong: {len(wrong)} of {len(holds)}, the first at {wrong[0]})")
+        raise ValueError(
+            f"{message} (wrong: {len(wrong)} of {len(holds)}, the first at {wrong[0]})"
+        )

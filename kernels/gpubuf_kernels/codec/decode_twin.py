@@ -36,7 +36,11 @@ def group_at(archive, env, key):
     """The address of a group's first unit, the bytes from there to the ring's end, and its size."""
     g = archive.geometry
     start = key % g.units
-    return address_of(archive.data) + (env * g.units + start) * g.unit, (g.units - start) * g.unit, g.units * g.unit
+    return (
+        address_of(archive.data) + (env * g.units + start) * g.unit,
+        (g.units - start) * g.unit,
+        g.units * g.unit,
+    )
 
 
 @helper
@@ -79,7 +83,9 @@ def decode_blocks(archive, id, target):
             _place(target, g, block, byte_of(group, (offset * raw + block) * g.unit))
     else:
         for block in range(g.blocks):
-            _place(target, g, block, byte_of(group, word_of(group, g, 0, g.header + block) * g.unit))
+            _place(
+                target, g, block, byte_of(group, word_of(group, g, 0, g.header + block) * g.unit)
+            )
     word = g.header
     for entry in range(0, g.header if depth and not raw else 0, 2):
         changed = word_of(group, g, offset, entry)
@@ -99,5 +105,7 @@ def decode(archive, id, room):
     if g.pixels % BLOCK:
         for channel in range(1, g.channels):
             for pixel in range(g.pixels):
-                copy(room + channel * g.pixels + pixel, room + channel * g.blocks * BLOCK + pixel, 1)
+                copy(
+                    room + channel * g.pixels + pixel, room + channel * g.blocks * BLOCK + pixel, 1
+                )
     return room

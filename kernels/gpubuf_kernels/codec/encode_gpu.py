@@ -76,23 +76,44 @@ def encode(at, call, work, turn, before, A: tl.constexpr, W: tl.constexpr):
             tl.store(firsts + bucket, 2**31 - 1, bucket < lanes * groups << G.hash_bits)
         if (turn >= entering) & (turn < matching):
             wait_for(at, entering)
-            _enter(data, index, cursor, work, size, frames, firsts, turn - entering, groups, length, G)
+            _enter(
+                data, index, cursor, work, size, frames, firsts, turn - entering, groups, length, G
+            )
         if (turn >= matching) & (turn < placing):
             wait_for(at, matching)
-            _match(data, index, work, size, frames, firsts, sources, ranks, records, turn - matching, groups, length, G)
+            _match(
+                data,
+                index,
+                work,
+                size,
+                frames,
+                firsts,
+                sources,
+                ranks,
+                records,
+                turn - matching,
+                groups,
+                length,
+                G,
+            )
         if (turn >= placing) & (turn < writing):
             wait_for(at, placing)
             _place(index, cursor, oldest, work, size, records, turn - placing, length, G)
         if (turn >= writing) & (turn < after):
             wait_for(at, writing)
-            _write(data, cursor, work, size, frames, sources, ranks, records, turn - writing, length, G)
+            _write(
+                data, cursor, work, size, frames, sources, ranks, records, turn - writing, length, G
+            )
     return after
 
 
 @triton.jit
 def _lane(work, size, lane):
     """An env's head and oldest id before the call, and how many steps it gains."""
-    head, floor = tl.load(array(work, size, HEADS) + lane), tl.load(array(work, size, FLOORS) + lane)
+    head, floor = (
+        tl.load(array(work, size, HEADS) + lane),
+        tl.load(array(work, size, FLOORS) + lane),
+    )
     return head, floor, tl.load(array(work, size, COUNTS) + lane)
 
 
@@ -106,14 +127,18 @@ def _copy_plain(data, cursor, oldest, work, size, frames, step, length, G: tl.co
         unit = data + ring_row(env, number % G.units, 0, G) * G.unit
         for first in range(0, G.unit, TILE):
             byte = first + tl.arange(0, TILE)
-            tl.store(unit + byte, tl.load(frames + step * G.unit + byte, byte < G.unit), byte < G.unit)
+            tl.store(
+                unit + byte, tl.load(frames + step * G.unit + byte, byte < G.unit), byte < G.unit
+            )
         if t == count - 1:
             tl.store(cursor + env, number + 1)
             tl.atomic_max(oldest + env, id - (G.slots - 1) * G.envs)
 
 
 @triton.jit
-def _enter(data, index, cursor, work, size, frames, firsts, program, groups, length, G: tl.constexpr):
+def _enter(
+    data, index, cursor, work, size, frames, firsts, program, groups, length, G: tl.constexpr
+):
     # Negative steps are those already stored in the open group.
     lane = program // (G.period - 1 + length)
     t = program % (G.period - 1 + length) - (G.period - 1)
@@ -146,7 +171,21 @@ def _enter_literals(data, index, cursor, id, newest, buckets, G: tl.constexpr):
 
 
 @triton.jit
-def _match(data, index, work, size, frames, firsts, sources, ranks, records, step, groups, length, G: tl.constexpr):
+def _match(
+    data,
+    index,
+    work,
+    size,
+    frames,
+    firsts,
+    sources,
+    ranks,
+    records,
+    step,
+    groups,
+    length,
+    G: tl.constexpr,
+):
     """Sets `sources` to an ordinal, or -1 if unchanged, and `ranks` to the literals before."""
     lane, t = step // length, step % length
     head, floor, count = _lane(work, size, lane)
@@ -168,18 +207,24 @@ def _match(data, index, work, size, frames, firsts, sources, ranks, records, ste
             changed = inside & ~_equal(own, _units(data, rows, inside, G), inside)
         else:
             after_key = inside & (ordinal >= G.blocks)
-            changed = inside & ~_equal(own, _given(frames, step - depth, block, after_key, G), after_key)
+            changed = inside & ~_equal(
+                own, _given(frames, step - depth, block, after_key, G), after_key
+            )
 
         source = tl.load(buckets + _bucket(own, G), changed, 0)
         earlier, stored = changed & (source < ordinal), source < (depth - t) * G.blocks
         rows = ring_row(head % G.envs, key % G.units, source, G)
         found = _equal(own, _units(data, rows, earlier & stored, G), earlier & stored)
-        added = _given(frames, step - depth + source // G.blocks, source % G.blocks, earlier & ~stored, G)
+        added = _given(
+            frames, step - depth + source // G.blocks, source % G.blocks, earlier & ~stored, G
+        )
         found |= _equal(own, added, earlier & ~stored)
         literal = (changed & ~found).to(tl.int32)
         source = tl.where(changed, tl.where(found, source, ordinal), -1)
         tl.store(sources + step * G.blocks + block, source, inside)
-        tl.store(ranks + step * G.blocks + block, literals + tl.cumsum(literal, 0) - literal, inside)
+        tl.store(
+            ranks + step * G.blocks + block, literals + tl.cumsum(literal, 0) - literal, inside
+        )
         changes += tl.sum(changed.to(tl.int32))
         literals += tl.sum(literal)
 
@@ -238,7 +283,9 @@ def _place(index, cursor, oldest, work, size, records, lane, length, G: tl.const
 
 
 @triton.jit
-def _write(data, cursor, work, size, frames, sources, ranks, records, step, length, G: tl.constexpr):
+def _write(
+    data, cursor, work, size, frames, sources, ranks, records, step, length, G: tl.constexpr
+):
     t = step % length
     head, _, count = _lane(work, size, step // length)
     if t >= count:

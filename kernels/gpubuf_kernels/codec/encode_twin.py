@@ -103,7 +103,9 @@ def _match(g, frame, key_frame, depth, buckets, group, changes):
         if source >= 0:
             found = _equal(g, runs, byte_of(group, source * g.unit), 1)
         else:
-            found = source != EMPTY and _equal(g, runs, frame + ints(blocks)[EMPTY - 1 - source] * BLOCK, g.blocks)
+            found = source != EMPTY and _equal(
+                g, runs, frame + ints(blocks)[EMPTY - 1 - source] * BLOCK, g.blocks
+            )
         if source == EMPTY:
             buckets[bucket] = EMPTY - 1 - change
         ints(sources)[change] = source if found else EMPTY - 1 - change
@@ -121,7 +123,11 @@ def _put_block(g, group, pointer, runs):
 @helper
 def _write_record(g, frame, buckets, group, offset, changes, count, table):
     """A table of 0 units makes it raw."""
-    blocks, sources, entered = ints(changes), ints(changes + 8 * g.blocks), ints(changes + 16 * g.blocks)
+    blocks, sources, entered = (
+        ints(changes),
+        ints(changes + 8 * g.blocks),
+        ints(changes + 16 * g.blocks),
+    )
     for block in range(0 if table else g.blocks):
         _put_block(g, group, offset + block, frame + block * BLOCK)
     literal = offset + table
@@ -223,4 +229,9 @@ def encoder(cursors: Cursors, write: Write) -> tuple[Any, ...]:
 
     buckets = zeros(seats, 1 << g.hash_bits >> 1)
     frames = zeros(seats, g.channels, g.blocks), zeros(g.channels, g.blocks)
-    return _encode_lanes, cursors, write, _Memo(seats, zeros(seats), buckets, *frames, zeros(3, g.blocks))
+    return (
+        _encode_lanes,
+        cursors,
+        write,
+        _Memo(seats, zeros(seats), buckets, *frames, zeros(3, g.blocks)),
+    )

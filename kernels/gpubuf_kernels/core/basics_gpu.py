@@ -12,9 +12,15 @@ UNIT = tl.constexpr(2.0**-structs.RANDOM_BITS)
 
 
 @triton.jit
-def pointer(address, dtype: tl.constexpr):
-    """An address, or a pointer of any type, as a pointer to `dtype`."""
-    return tl.cast(address, tl.int64).to(tl.pointer_type(dtype))
+def pointer(address, dtype: tl.constexpr, ALIGNMENT: tl.constexpr = 0):
+    """An address, or a pointer of any type, as a pointer to `dtype`.
+
+    An ALIGNMENT in bytes allows wide accesses. Triton would drop a hint given outside this call.
+    """
+    found = tl.cast(address, tl.int64).to(tl.pointer_type(dtype))
+    if ALIGNMENT > 0:
+        found = tl.multiple_of(found, ALIGNMENT)
+    return found
 
 
 @triton.jit
@@ -93,22 +99,8 @@ def advance(counter, by):
 
 
 @triton.jit
-def sized(address, WIDTH: tl.constexpr):
-    """A pointer to integers of WIDTH bytes."""
-    if WIDTH == 1:
-        found = pointer(address, tl.int8)
-    elif WIDTH == 2:
-        found = pointer(address, tl.int16)
-    elif WIDTH == 4:
-        found = pointer(address, tl.int32)
-    else:
-        found = pointer(address, tl.int64)
-    return found
-
-
-@triton.jit
 def flag_bits(address, index, mask, F: tl.constexpr):
-    return tl.load(sized(address, F.width) + index, mask, 0).to(tl.int64) & F.magnitude
+    return tl.load(pointer(address, F.bits) + index, mask, 0).to(tl.int64) & F.magnitude
 
 
 @triton.jit
@@ -120,7 +112,7 @@ def is_set(address, index, mask, F: tl.constexpr):
 def set_flag(at, row, truth, mask, F: tl.constexpr):
     """Write to a flag's ring, if the buffer has that field."""
     if F.ring is not None:
-        tl.store(sized(at[F.ring], F.width) + row, truth.to(tl.int64) * F.one, mask)
+        tl.store(pointer(at[F.ring], F.bits) + row, truth.to(tl.int64) * F.one, mask)
 
 
 @triton.jit

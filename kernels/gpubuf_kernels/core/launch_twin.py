@@ -92,7 +92,9 @@ CLAIMED, DONE, CHUNKS, FAULT, PROGRAM, CALL, MEMORY, CREW = range(8)  # what a c
 @intrinsic
 def _invoke(_, stage, call, work, first, stop):
     def generate(context, builder, _, values):
-        function, given = (builder.load(builder.gep(at(builder, values[0], I64), [I64(i)])) for i in (0, 1))
+        function, given = (
+            builder.load(builder.gep(at(builder, values[0], I64), [I64(i)])) for i in (0, 1)
+        )
         function = at(builder, function, ir.FunctionType(I64, [I64] * 5))
         return builder.call(function, [given, *values[1:]])
 

@@ -39,18 +39,18 @@ class Flag(NamedTuple):
 
     ring: Bytes | None
     width: int  # bytes
+    bits: torch.dtype  # the integers of that width
     one: int  # the bits of 1
     magnitude: int  # all bits but a float's sign
     infinite: int  # the bits that infinity and NaN have set, or 0 for integers
 
     @classmethod
     def of(cls, dtype: torch.dtype, ring: Tensor | None = None) -> "Flag":
-        width = dtype.itemsize
+        width, bits = dtype.itemsize, integers_of(dtype.itemsize)
         if not dtype.is_floating_point:
-            return cls(ring, width, 1, -1, 0)
-        bits = torch.tensor([1, torch.inf], dtype=dtype, device="cpu")
-        one, infinite = bits.view(getattr(torch, f"int{8 * width}")).tolist()
-        return cls(ring, width, one, (1 << 8 * width - 1) - 1, infinite)
+            return cls(ring, width, bits, 1, -1, 0)
+        one, infinite = torch.tensor([1, torch.inf], dtype=dtype, device="cpu").view(bits).tolist()
+        return cls(ring, width, bits, one, (1 << 8 * width - 1) - 1, infinite)
 
 
 class Numbers(NamedTuple):
@@ -75,6 +75,10 @@ def code_for(struct: Any, side: str) -> Any:
     """What `struct_name(struct)` gives in the module beside the struct's own."""
     module = importlib.import_module(f"{type(struct).__module__}_{side}")
     return getattr(module, re.sub(r"\B([A-Z])", r"_\1", type(struct).__name__).lower())(struct)
+
+
+def integers_of(width: int) -> torch.dtype:
+    return getattr(torch, f"int{8 * width}") if width > 1 else torch.uint8
 
 
 def padded(rows: int) -> int:

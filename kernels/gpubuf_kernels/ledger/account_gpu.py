@@ -61,7 +61,9 @@ def account(at, call, work, lane, A: tl.constexpr, STEPS: tl.constexpr):
         target, final_target = ids % capacity, (ids + L.envs) % capacity
         kept = inside & ~(doubled & (final_target == target))
         if L.bounds is not None:
-            opens = _given(call[FIRST], row, inside, A.first) | (inside & (time == 0) & closed[:, None])
+            opens = _given(call[FIRST], row, inside, A.first) | (
+                inside & (time == 0) & closed[:, None]
+            )
             opens |= _given(call[LAST], row - lanes, inside & (time > 0), A.last)
             ends = last | _given(call[FIRST], row + lanes, inside & (time + 1 < length), A.first)
             number = (episode[:, None] + _running(opens) * L.envs) % capacity

@@ -162,7 +162,9 @@ def _count(at, work, env, part, parts, C: tl.constexpr):
     if Q.rule.acts > 0:
         # The newest step may since have turned out to be a final observation.
         newest = decided - ENVS
-        withdrawn = (low < decided) & (tl.load(at[Q.tickets] + newest % capacity, low < decided) < end)
+        withdrawn = (low < decided) & (
+            tl.load(at[Q.tickets] + newest % capacity, low < decided) < end
+        )
         withdrawn &= ~_valid(at, newest, withdrawn, C)
         end = tl.where(withdrawn, end - ENVS, end)
     low = tl.maximum(low, decided)

@@ -76,7 +76,9 @@ def _valid(queue, id, row):
         return False
     if address_of(cursors.bounds):
         first, last = episode_at(cursors, row)
-        if id + (rule.span - 1) * envs > last and not (rule.ends and is_set(cursors.terminated, row)):
+        if id + (rule.span - 1) * envs > last and not (
+            rule.ends and is_set(cursors.terminated, row)
+        ):
             return False
         if id - rule.lead * envs < first or (rule.firsts_only and id != first):
             return False
@@ -109,8 +111,13 @@ def _catch_up(given, call, work, first, stop):
             if _valid(queue, id, row):
                 queue.ids[end % capacity] = id
                 if rule.rate:
-                    term, sum = (id - cursors.origin) // envs * rule.rate, queue.mass[(end - envs) % capacity]
-                    queue.mass[end % capacity] = max(term, sum) + math.log1p(math.exp(-abs(term - sum)))
+                    term, sum = (
+                        (id - cursors.origin) // envs * rule.rate,
+                        queue.mass[(end - envs) % capacity],
+                    )
+                    queue.mass[end % capacity] = max(term, sum) + math.log1p(
+                        math.exp(-abs(term - sum))
+                    )
                 end += envs
             id += envs
         queue.decided[env], queue.end[env] = id, end

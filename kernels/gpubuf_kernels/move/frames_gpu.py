@@ -75,9 +75,9 @@ def _planes(at, call, source, entry, present, column, J: tl.constexpr):
         high = _address(at, source, frame, pixel // WORD * WORD + WORD, spills, R)
     words = ()
     for channel in tl.static_range(F.channels):
-        word = load_word(low + channel * pitch, mask, WORD)
+        word = load_word(low + channel * pitch, mask, J.tiling)
         if F.cropped and WORD > 1:
-            pair = load_word(high + channel * pitch, spills, WORD).to(tl.uint64) << 32 | word
+            pair = load_word(high + channel * pitch, spills, J.tiling).to(tl.uint64) << 32 | word
             word = tl.zeros_like(word)
             for lane in tl.static_range(WORD):
                 shift = (8 * (skew + _clamped(x + lane, F.width))).to(tl.uint64)
@@ -108,17 +108,18 @@ def _store(at, call, words, place, channel, mask, kept, J: tl.constexpr):
     F: tl.constexpr = J.read.frames
     WORD: tl.constexpr = J.tiling.word
     if F.dtype == tl.uint8:
-        if WORD == 1:
-            tl.store(pointer(call[J.read.out], tl.uint8) + place, words, mask)
-        else:
-            tl.store(pointer(call[J.read.out], tl.uint32) + place, words, mask)
+        tl.store(pointer(call[J.read.out], J.tiling.bits) + place, words, mask)
     else:
         lane = tl.arange(0, WORD)[None, :]
         if F.interleaved:
             channel = (channel[:, None] + lane) % F.channels
         values = _scaled(at, words[:, None] >> (8 * lane).to(tl.uint32) & 255, channel, F)
-        out = tl.multiple_of(pointer(call[J.read.out], F.dtype), J.tiling.alignment)
-        tl.store(out + (place * WORD)[:, None] + lane, tl.where(kept[:, None], values, 0.0), mask[:, None])
+        out = pointer(call[J.read.out], F.dtype, J.tiling.alignment)
+        tl.store(
+            out + (place * WORD)[:, None] + lane,
+            tl.where(kept[:, None], values, 0.0),
+            mask[:, None],
+        )
 
 
 @triton.jit

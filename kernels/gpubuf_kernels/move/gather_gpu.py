@@ -12,7 +12,7 @@ from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import power_of_two
 from gpubuf_kernels.move import gather as structs
 from gpubuf_kernels.move.frames_gpu import deliver_frames
-from gpubuf_kernels.move.tiles_gpu import Tiling, copy_tile, frame_tile, programs_for, row_words
+from gpubuf_kernels.move.tiles_gpu import Tiling, copy_tile, frame_tile, programs_for, words_at
 from gpubuf_kernels.plan import plan
 
 ROWS, SCRATCH, TOTAL, OFFSET, SEATS = map(tl.constexpr, range(structs.ADDRESSES))
@@ -84,13 +84,14 @@ def _copy(at, call, program, units, J: tl.constexpr):
     if R.index >= 0:
         row = tl.load(array(call[SCRATCH], call[ROWS], R.index) + unit, present, SKIPPED)
     inside = present & (row != SKIPPED) & (column < J.tiling.words)
+    source = words_at(_first_row(at, call, R), J.tiling)
     if R.packed >= 0:
-        source = _first_row(at, call, R) + unit * R.width
+        source += unit * J.tiling.words
     else:
-        source = _first_row(at, call, R) + row * R.width
-    words = tl.load(row_words(source, J.tiling) + column, inside & (row >= 0), 0)
-    target = call[R.out] + _destination(call, unit, present, J) * R.width
-    tl.store(row_words(target, J.tiling) + column, words, inside)
+        source += row * J.tiling.words
+    words = tl.load(source + column, inside & (row >= 0), 0)
+    target = words_at(call[R.out], J.tiling) + _destination(call, unit, present, J) * J.tiling.words
+    tl.store(target + column, words, inside)
 
 
 @triton.jit

@@ -132,11 +132,15 @@ def _scale_float16(target, source, count, frames, norm):
 def _scale_bfloat16(target, source, count, frames, norm):
     for i in range(count):
         bits = bits_of_float(_scaled(source, i, frames, norm))
-        uint16s(target)[i] = np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, or even
+        uint16s(target)[i] = (
+            np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        )  # to nearest, or even
 
 
 @cache
-def _frames_stage(dtype: torch.dtype, shuffled: int, cropped: bool, coded: bool, normed: bool) -> Any:
+def _frames_stage(
+    dtype: torch.dtype, shuffled: int, cropped: bool, coded: bool, normed: bool
+) -> Any:
     """Compiles only the steps that are asked for. `shuffled` is 0 for planar output."""
     size, is_half = dtype.itemsize, dtype is torch.float16
     interleaved = shuffled > 0

@@ -128,7 +128,9 @@ def half_of(builder, number):
 @primitive(types.void(types.int64, types.int64))
 def _stream_line(builder, target, source):
     line = ir.VectorType(I64, LINE // 8)
-    store = builder.store(builder.load(at(builder, source, line), align=1), at(builder, target, line), align=LINE)
+    store = builder.store(
+        builder.load(at(builder, source, line), align=1), at(builder, target, line), align=LINE
+    )
     store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 

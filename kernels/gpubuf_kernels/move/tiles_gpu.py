@@ -3,11 +3,12 @@
 from math import gcd
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from gpubuf_kernels.core.basics_gpu import items, sized
-from gpubuf_kernels.core.structs import power_of_two
+from gpubuf_kernels.core.basics_gpu import items, pointer
+from gpubuf_kernels.core.structs import integers_of, power_of_two
 
 MOST_ROWS = 128  # each row costs an int64 address, so tiles of narrow rows are kept short
 
@@ -16,6 +17,7 @@ class Tiling(NamedTuple):
     """One program moves `rows` rows by `block` words, and `parts` programs cover a row."""
 
     word: int  # bytes
+    bits: torch.dtype  # the integers of that width
     words: int  # in a row, or in one plane of it
     alignment: int  # of every row, in bytes
     rows: int
@@ -25,7 +27,15 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, word: int, words: int, alignment: int, tile: int) -> "Tiling":
         block = min(tile, power_of_two(words))
-        return cls(word, words, alignment, min(MOST_ROWS, tile // block), block, -(-words // block))
+        return cls(
+            word,
+            integers_of(word),
+            words,
+            alignment,
+            min(MOST_ROWS, tile // block),
+            block,
+            -(-words // block),
+        )
 
     @classmethod
     def for_copies(cls, width: int) -> "Tiling":
@@ -62,17 +72,14 @@ def frame_tile(program, T: tl.constexpr):
 
 
 @triton.jit
-def row_words(address, T: tl.constexpr):
-    """Pointers to the first words of rows [T.rows, 1]."""
-    return tl.multiple_of(sized(address, T.word), (T.alignment, T.alignment))
+def words_at(address, T: tl.constexpr):
+    """A pointer to the words of the rows that begin at one address."""
+    return pointer(address, T.bits, T.alignment)
 
 
 @triton.jit
-def load_word(address, mask, WORD: tl.constexpr):
-    word = tl.load(sized(address, WORD), mask, 0)
-    if WORD == 1:
-        word = word.to(tl.uint8)
-    return word.to(tl.uint32)
+def load_word(address, mask, T: tl.constexpr):
+    return tl.load(pointer(address, T.bits), mask, 0).to(tl.uint32)
 
 
 @triton.jit
@@ -83,9 +90,13 @@ def transposed(words, WORD: tl.constexpr, INTERLEAVE: tl.constexpr):
         word = tl.zeros_like(words[0])
         for lane in tl.static_range(WORD):
             if INTERLEAVE:
-                byte = words[(j * WORD + lane) % len(words)] >> 8 * ((j * WORD + lane) // len(words))
+                byte = words[(j * WORD + lane) % len(words)] >> 8 * (
+                    (j * WORD + lane) // len(words)
+                )
             else:
-                byte = words[(lane * len(words) + j) // WORD] >> 8 * ((lane * len(words) + j) % WORD)
+                byte = words[(lane * len(words) + j) // WORD] >> 8 * (
+                    (lane * len(words) + j) % WORD
+                )
             word |= (byte & 255) << 8 * lane
         result = result + (word,)
     return result

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from gpubuf_kernels.codec.encode_gpu import encode, encoder_sizes
-from gpubuf_kernels.core.basics_gpu import array, finish, ints, items, sized, take_turn, wait_for
+from gpubuf_kernels.core.basics_gpu import array, finish, ints, items, take_turn, wait_for
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import padded, power_of_two
 from gpubuf_kernels.ledger.account_gpu import LANES, LENGTH, POSITIONS, SIZE, TARGETS, account
@@ -17,7 +17,7 @@ from gpubuf_kernels.move.tiles_gpu import (
     frame_tile,
     load_word,
     programs_for,
-    row_words,
+    words_at,
     transposed,
 )
 from gpubuf_kernels.move.write import Append, Overwrite, Write
@@ -39,17 +39,22 @@ class _Job(NamedTuple):
 
 
 @triton.jit
-def _addresses(at, call, work, row, size, plain, W: tl.constexpr):
+def _places(at, call, work, row, size, plain, J: tl.constexpr):
     """Where given rows come from and go to, whether they go anywhere, and whether they are given."""
+    W: tl.constexpr = J.write
     if W.archive is None:
         target = tl.load(array(work, size, TARGETS) + row, row < size, -1)
-        ring = at[W.ring].to(tl.int64)
+        ring = words_at(at[W.ring], J.tiling)
     else:
         target = tl.load(array(work, size, POSITIONS) + row, row < size, -1)
-        ring = array(work, size, W.staged).to(tl.int64)
-    values = tl.where(row < plain, tl.cast(call[W.values], tl.int64), tl.cast(call[W.finals], tl.int64))
-    source = values + tl.where(row < plain, row, row - plain) * W.width
-    return source, ring + target * W.width, target >= 0, values != 0
+        ring = words_at(array(work, size, W.staged), J.tiling)
+    words: tl.constexpr = W.width // J.tiling.word
+    source = tl.where(
+        row < plain, words_at(call[W.values], J.tiling), words_at(call[W.finals], J.tiling)
+    )
+    source += tl.where(row < plain, row, row - plain) * words
+    given = (row < plain) | (tl.zeros_like(row) + call[W.finals] != 0)
+    return source, ring + target * words, target >= 0, given
 
 
 @triton.jit
@@ -61,20 +66,20 @@ def _scatter(at, call, work, program, size, plain, J: tl.constexpr):
     if (program >= 0) & (program < programs):
         if W.channels == 0:
             row, column = copy_tile(program, T)
-            source, target, kept, given = _addresses(at, call, work, row, size, plain, W)
+            source, target, kept, given = _places(at, call, work, row, size, plain, J)
             inside = kept & (column < T.words)
-            words = tl.load(row_words(source, T) + column, inside & given, 0)
-            tl.store(row_words(target, T) + column, words, inside)
+            words = tl.load(source + column, inside & given, 0)
+            tl.store(target + column, words, inside)
         else:
             row, column = frame_tile(program, T)
-            source, target, kept, given = _addresses(at, call, work, row, size, plain, W)
+            source, target, kept, given = _places(at, call, work, row, size, plain, J)
             inside, words = kept & (column < T.words), ()
             for j in tl.static_range(W.channels):
-                word = load_word(source + (column * W.channels + j) * T.word, inside & given, T.word)
+                word = load_word(source + (column * W.channels + j), inside & given, T)
                 words = words + (word,)
             words = transposed(words, T.word, False)
             for j in tl.static_range(W.channels):
-                tl.store(sized(target, T.word) + (j * T.words + column), words[j], inside)
+                tl.store(target + (j * T.words + column), words[j], inside)
     return program - programs
 
 
@@ -101,7 +106,11 @@ class _Appending(NamedTuple):
 
 @triton.jit
 def _append(at, call, work, C: tl.constexpr):
-    turn, size, lanes = take_turn(at).to(tl.int64), tl.cast(call[SIZE], tl.int64), tl.cast(call[LANES], tl.int64)
+    turn, size, lanes = (
+        take_turn(at).to(tl.int64),
+        tl.cast(call[SIZE], tl.int64),
+        tl.cast(call[LANES], tl.int64),
+    )
     before = tl.cdiv(lanes, C.lanes)
     if turn < before:
         account(at, call, work, items(turn, C.lanes), C.append, C.steps)

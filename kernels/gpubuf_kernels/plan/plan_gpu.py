@@ -21,7 +21,14 @@ from gpubuf_kernels.core.basics_gpu import (
 )
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import power_of_two
-from gpubuf_kernels.ledger.cursors_gpu import BLOCK, by_blocks, episode_at, last_action, live, public
+from gpubuf_kernels.ledger.cursors_gpu import (
+    BLOCK,
+    by_blocks,
+    episode_at,
+    last_action,
+    live,
+    public,
+)
 from gpubuf_kernels.ledger.queue_gpu import start_of, ticket_of
 from gpubuf_kernels.plan import plan as structs
 from gpubuf_kernels.plan.sums_gpu import sum_rewards
@@ -131,7 +138,9 @@ def _wrapped(row, capacity):
 
 @triton.jit
 def _noise(random, call, row, N: tl.constexpr, LANES: tl.constexpr):
-    key = hashed(hashed(tl.load(random + KEY), tl.full((), ~N.salt, tl.int64)), tl.load(random + AUGMENTED))
+    key = hashed(
+        hashed(tl.load(random + KEY), tl.full((), ~N.salt, tl.int64)), tl.load(random + AUGMENTED)
+    )
     for begin in range(0, N.count, LANES):
         entry = begin + tl.arange(0, LANES)[None, :]
         number, inside = row * N.count + entry, (row < call[0]) & (entry < N.count)

@@ -75,7 +75,10 @@ def _wrapped(row, capacity):
 def _view(given, call, work, first, stop):
     cursors, view = given[0]
     envs, capacity = cursors.envs, cursors.capacity
-    anchors, target = ints(array(call[1], call[0], view.anchor)), array(call[1], call[0], view.place)
+    anchors, target = (
+        ints(array(call[1], call[0], view.anchor)),
+        array(call[1], call[0], view.place),
+    )
     for row in range(first, stop):
         anchor, entry = anchors[row], row * view.count * view.stack
         base = anchor - anchor % capacity

@@ -16,11 +16,26 @@ def _times(a, b):
 
 
 @triton.jit
-def _fold(at, call, row, starts, last, limit, relabelled, PLACE: tl.constexpr, LANES: tl.constexpr, P: tl.constexpr):
+def _fold(
+    at,
+    call,
+    row,
+    starts,
+    last,
+    limit,
+    relabelled,
+    PLACE: tl.constexpr,
+    LANES: tl.constexpr,
+    P: tl.constexpr,
+):
     """Sum up to `limit` rewards into PLACE. Returns their discount, count and termination."""
     S: tl.constexpr = P.sums
     L: tl.constexpr = P.queue.cursors
-    present, gamma, lane = row < call[0], tl.load(at[S.settings] + GAMMA), tl.arange(0, LANES)[None, :]
+    present, gamma, lane = (
+        row < call[0],
+        tl.load(at[S.settings] + GAMMA),
+        tl.arange(0, LANES)[None, :],
+    )
     closed = is_closed(at, last, present, L)[:, None]
     factor, count, terminated = tl.zeros(row.shape, tl.float64), tl.zeros_like(row), row < 0
     for component in range(S.width):
@@ -45,21 +60,27 @@ def _fold(at, call, row, starts, last, limit, relabelled, PLACE: tl.constexpr, L
 
             reward = numbers(at[S.reward.ring], rows * S.width + component, summed, 0.0, S.reward)
             if S.scores is not None:
-                score = numbers(call[3], answer * S.width + component, rescored & summed, 0.0, S.scores)
+                score = numbers(
+                    call[3], answer * S.width + component, rescored & summed, 0.0, S.scores
+                )
                 reward = tl.where(rescored, score, reward)
             # Each reward is discounted by what the steps before it say.
             own, before = tl.where(summed, gamma, 1.0), tl.where(summed & (lane > 0), gamma, 1.0)
             if S.discount.ring is not None:
                 earlier = tl.where(rows < L.envs, rows + at[L.capacity], rows) - L.envs
                 own *= numbers(at[S.discount.ring], rows, summed, 1.0, S.discount)
-                before *= numbers(at[S.discount.ring], earlier, summed & (lane > 0), 1.0, S.discount)
+                before *= numbers(
+                    at[S.discount.ring], earlier, summed & (lane > 0), 1.0, S.discount
+                )
             total += factor * tl.sum(tl.cumprod(before, 1) * reward, 1)
             factor *= tl.reduce(own, 1, _times)
             terminated |= tl.max((summed & ended).to(tl.int32), 1) > 0
             steps = tl.sum(summed.to(tl.int64), 1)
             count += steps
             going = (steps == LANES) & ~terminated & (count < limit)
-        tl.store(array(call[1], call[0], PLACE, S.dtype) + row * S.width + component, total, present)
+        tl.store(
+            array(call[1], call[0], PLACE, S.dtype) + row * S.width + component, total, present
+        )
     return factor, count, terminated
 
 
@@ -71,7 +92,9 @@ def sum_rewards(at, call, row, starts, relabelled, P: tl.constexpr):
     _, last = episode_at(at, starts % at[L.capacity], present, L)
     limit = tl.load(at[S.settings] + N_STEP).to(tl.int64)
     factor, count, terminated = _fold(at, call, row, starts, last, limit, relabelled, S.total, 4, P)
-    tl.store(array(scratch, rows, S.factor, S.dtype) + row, tl.where(terminated, 0.0, factor), present)
+    tl.store(
+        array(scratch, rows, S.factor, S.dtype) + row, tl.where(terminated, 0.0, factor), present
+    )
     tl.store(array(scratch, rows, S.terminated, tl.int8) + row, terminated, present)
     tl.store(array(scratch, rows, S.next) + row, tl.minimum(starts + count * L.envs, last), present)
     if S.future >= 0:
@@ -81,7 +104,13 @@ def sum_rewards(at, call, row, starts, relabelled, P: tl.constexpr):
         tl.store(array(scratch, rows, S.future_offset) + row, offset, present)
         tl.store(array(scratch, rows, S.future) + row, starts + offset * L.envs, present)
     if S.final >= 0:
-        _, count, _ = _fold(at, call, row, starts, last, at[L.capacity], relabelled, S.final_total, 128, P)
-        factor = tl.exp(tl.maximum(count, 1).to(tl.float64) * tl.log(tl.load(at[S.settings] + GAMMA)))
+        _, count, _ = _fold(
+            at, call, row, starts, last, at[L.capacity], relabelled, S.final_total, 128, P
+        )
+        factor = tl.exp(
+            tl.maximum(count, 1).to(tl.float64) * tl.log(tl.load(at[S.settings] + GAMMA))
+        )
         tl.store(array(scratch, rows, S.final_factor, S.dtype) + row, factor, present)
-        tl.store(array(scratch, rows, S.final) + row, tl.minimum(starts + count * L.envs, last), present)
+        tl.store(
+            array(scratch, rows, S.final) + row, tl.minimum(starts + count * L.envs, last), present
+        )

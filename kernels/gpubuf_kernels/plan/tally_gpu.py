@@ -77,7 +77,9 @@ def search(memory, picks, spent, T: tl.constexpr):
     first, place = env, picks
     for level in tl.static_range(T.depth):
         probe = env + (T.lanes >> (level + 1))
-        before = tl.load(memory + T.envs + probe - 1, probe < T.envs, NONE) - (probe - first) * spent
+        before = (
+            tl.load(memory + T.envs + probe - 1, probe < T.envs, NONE) - (probe - first) * spent
+        )
         env = tl.where(before <= picks, probe, env)
         place = tl.where(before <= picks, picks - before, place)
     return env, place

@@ -65,15 +65,21 @@ def _by_episode(at, call, work, C: tl.constexpr):
         owner, leader = leader % L.envs, leader - L.envs
         oldest_ticket, after = tickets_of(at, owner, every, Q)
         led = leader >= tl.load(at[C.draw.leaders.begin] + owner)
-        first = tl.where(led, start_of(at, leader, led, C.draw.leaders), start_of(at, oldest_ticket, every, Q))
+        first = tl.where(
+            led, start_of(at, leader, led, C.draw.leaders), start_of(at, oldest_ticket, every, Q)
+        )
         _, last = episode_at(at, first % at[L.capacity], every, L)
         if Q.ids is None:
             after = tl.minimum(last + L.envs, after)
         else:
             judged = last + L.envs < tl.load(at[Q.decided] + owner)
-            after = tl.where(judged, tl.load(at[Q.tickets] + (last + L.envs) % at[L.capacity]), after)
+            after = tl.where(
+                judged, tl.load(at[Q.tickets] + (last + L.envs) % at[L.capacity]), after
+            )
         ticket = ticket_of(at, first, Q)
-        ticket += random_bits(random, call[0] + row) % tl.maximum((after - ticket) // L.envs, 1) * L.envs
+        ticket += (
+            random_bits(random, call[0] + row) % tl.maximum((after - ticket) // L.envs, 1) * L.envs
+        )
         _deliver(at, call, row, start_of(at, ticket, every, Q), Q)
     if finish(at):
         advance(random + USED, 2 * call[0])
@@ -113,7 +119,11 @@ def _recent(at, call, work, C: tl.constexpr):
     Q: tl.constexpr = C.draw.queue
     ENVS: tl.constexpr = Q.cursors.envs
     GROUPS: tl.constexpr = C.tally.groups
-    turn, random, peaks = take_turn(at), at[C.draw.random], pointer(work, tl.float64) + C.tally.words
+    turn, random, peaks = (
+        take_turn(at),
+        at[C.draw.random],
+        pointer(work, tl.float64) + C.tally.words,
+    )
     if turn < 2 * GROUPS:
         env = items(turn % GROUPS, C.tally.lanes)
         weight = _masses(at, env, env < ENVS, Q)[2]
@@ -125,11 +135,15 @@ def _recent(at, call, work, C: tl.constexpr):
             peak = tl.max(tl.load(peaks + tl.minimum(group, GROUPS - 1)))
             # Integer sums are exact on any device, so an env without starts is never chosen.
             share = (tl.exp(weight - peak) * exact(2.0**48 / ENVS)).to(tl.int64)
-            tally(ints(work), turn - GROUPS, env, tl.where(weight > exact(-1e300), share, 0), C.tally)
+            tally(
+                ints(work), turn - GROUPS, env, tl.where(weight > exact(-1e300), share, 0), C.tally
+            )
     else:
         wait_for(at, 2 * GROUPS)
         row = items(turn - 2 * GROUPS, ROWS)
-        picks = (random_fractions(random, row) * total_of(ints(work), C.tally).to(tl.float64)).to(tl.int64)
+        picks = (random_fractions(random, row) * total_of(ints(work), C.tally).to(tl.float64)).to(
+            tl.int64
+        )
         owner, _ = search(ints(work), picks, 0, C.tally)
         total, alive, _ = _masses(at, owner, row >= 0, Q)
         target = total + tl.log(1 - random_fractions(random, call[0] + row) * alive)
@@ -172,7 +186,11 @@ def _fresh(at, call, work, C: tl.constexpr):
     """
     F: tl.constexpr = C.draw.fresh
     ENVS: tl.constexpr = F.cursors.envs
-    turn, count, lists = take_turn(at).to(tl.int64), tl.cast(call[0], tl.int64), ints(work) + C.tally.words
+    turn, count, lists = (
+        take_turn(at).to(tl.int64),
+        tl.cast(call[0], tl.int64),
+        ints(work) + C.tally.words,
+    )
     if turn < C.tally.groups:
         tally_starts(at, ints(work), turn, C.draw.queue, C.tally)
     before = tl.full((), C.tally.groups, tl.int64)
@@ -184,7 +202,9 @@ def _fresh(at, call, work, C: tl.constexpr):
             number, rank, inside = item // count, item % count, item < width * count
             if level == 0:
                 begin, end = tickets_of(at, number, number < ENVS, F)
-                ticket = tl.maximum(tl.load(at[F.mark] + number, number < ENVS, 0), begin) + rank * ENVS
+                ticket = (
+                    tl.maximum(tl.load(at[F.mark] + number, number < ENVS, 0), begin) + rank * ENVS
+                )
                 ids = tl.where(ticket < end, start_of(at, ticket, ticket < end, F), NONE)
             else:
                 wait_for(at, before)
@@ -200,7 +220,9 @@ def _fresh(at, call, work, C: tl.constexpr):
         taken = ticket_of(at, tl.where(waiting, oldest, -1), F)
         tl.atomic_max(at[F.mark] + oldest % ENVS, taken + ENVS, waiting, "relaxed")
         drawn = pick(ints(work), random_bits(at[C.draw.random], row), C.tally)
-        _deliver(at, call, row, tl.where(waiting, oldest, start_of(at, drawn, row >= 0, C.draw.queue)), F)
+        _deliver(
+            at, call, row, tl.where(waiting, oldest, start_of(at, drawn, row >= 0, C.draw.queue)), F
+        )
     if finish(at):
         advance(at[C.draw.random] + USED, count)
 

@@ -68,13 +68,17 @@ def _recent(given, call, work, first, stop):
     for env in range(envs):
         tally(shares, envs, env, 0, int(math.exp(weights[env] - peak) * (2.0**48 / envs)))
     for row in range(first, stop):
-        env = search(shares, envs, int(random_bits(random, row) * UNIT * total_of(shares, envs)), 0)[0]
+        env = search(
+            shares, envs, int(random_bits(random, row) * UNIT * total_of(shares, envs)), 0
+        )[0]
         low, high = queue.begin[env], queue.end[env] - envs
         target = math.log(1 - random_bits(random, call[0] + row) * UNIT * alive[env])
         target += queue.mass[high % capacity]
         while low < high:
             middle = low + (high - low) // (2 * envs) * envs
-            low, high = (middle + envs, high) if queue.mass[middle % capacity] < target else (low, middle)
+            low, high = (
+                (middle + envs, high) if queue.mass[middle % capacity] < target else (low, middle)
+            )
         ints(call[1])[row] = public(queue.cursors, start_of(queue, low))
     return 0
 

@@ -73,7 +73,9 @@ def _follow(at, call, work, C: tl.constexpr):
         while tl.max(changes - change) > 0:
             ticket = tl.where(change < gone, left + change, entered + change - gone)
             if phase == 0:
-                weight = tl.where((ticket >= begin) & (ticket < end), tl.load(at[T.settings] + FRESH), 0.0)
+                weight = tl.where(
+                    (ticket >= begin) & (ticket < end), tl.load(at[T.settings] + FRESH), 0.0
+                )
                 tl.store(at[T.nodes] + ticket % capacity, weight, change < changes)
             else:
                 _refresh(at, ticket % capacity, change < changes, phase - 1, T)
@@ -127,7 +129,9 @@ def _assign(at, call, work, A: tl.constexpr):
             if A.alpha != 1.0:
                 weight = _power(weight, exact(A.alpha))
         valid &= (value + weight).to(tl.int64, bitcast=True) < LARGEST
-        tl.device_assert(valid, "gpubuf: a priority is negative or not finite, or a weight not positive")
+        tl.device_assert(
+            valid, "gpubuf: a priority is negative or not finite, or a weight not positive"
+        )
         won = tl.load(ints(at[T.nodes]) + leaf, leaf >= 0, 0) == row + CLAIM
         tl.debug_barrier()  # every thread that holds a row has seen its claim
         tl.store(at[T.nodes] + leaf, weight, won)
@@ -154,7 +158,9 @@ def _draw(at, call, row, D: tl.constexpr):
     tl.device_assert(root > 0, "gpubuf: there is nothing to draw")
     child, node = tl.arange(0, FANOUT)[None, :], tl.zeros_like(row)
     for level in tl.static_range(T.depth - 1, -1, -1):
-        weights = tl.load(at[T.nodes] + tl.load(at[T.levels] + level) + node[:, None] * FANOUT + child)
+        weights = tl.load(
+            at[T.nodes] + tl.load(at[T.levels] + level) + node[:, None] * FANOUT + child
+        )
         target = random_fractions(at[D.random], level * call[0] + row) * tl.sum(weights, 1)
         # A parallel scan rounds each sum its own way, so it could land on a weight of 0.
         past = (tl.cumsum(weights, 1) > target[:, None]) & (weights > 0)
@@ -162,7 +168,9 @@ def _draw(at, call, row, D: tl.constexpr):
         node = node * FANOUT + tl.minimum(tl.min(tl.where(past, child, FANOUT), 1), final)
     begin, _ = tickets_of(at, node % L.envs, row >= 0, T.queue)
     ticket = begin + (node - begin % at[L.capacity] + at[L.capacity]) % at[L.capacity]
-    tl.store(ints(call[1]) + row, public(at, start_of(at, ticket, row >= 0, T.queue), L), row < call[0])
+    tl.store(
+        ints(call[1]) + row, public(at, start_of(at, ticket, row >= 0, T.queue), L), row < call[0]
+    )
     return node
 
 
@@ -171,7 +179,11 @@ def _descend(at, call, work, D: tl.constexpr):
     """The phases are the draws and the importance weights. LEAST holds `LARGEST - bits`."""
     T: tl.constexpr = D.tree
     turn, width = take_turn(at), tl.cdiv(call[0], DRAWS)
-    row, least, masses = items(turn % width, DRAWS), ints(at[T.settings]) + LEAST, pointer(work, tl.float64)
+    row, least, masses = (
+        items(turn % width, DRAWS),
+        ints(at[T.settings]) + LEAST,
+        pointer(work, tl.float64),
+    )
     present = row < call[0]
     if turn < width:
         if D.random is None:

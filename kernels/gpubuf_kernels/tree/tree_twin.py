@@ -142,7 +142,9 @@ def _draw(given, call, work, first, stop):
         for row in range(first, stop):
             target = random_bits(random, level * call[0] + row) * UNIT
             target *= tree.nodes[tree.levels[level + 1] + nodes[row]]
-            nodes[row] = nodes[row] * FANOUT + _child(floats(_children(tree, level, nodes[row])), target)
+            nodes[row] = nodes[row] * FANOUT + _child(
+                floats(_children(tree, level, nodes[row])), target
+            )
             for line in range(0, 8 * FANOUT if level else 0, LINE):
                 prefetch(_children(tree, level - 1, nodes[row]) + line)
     for row in range(first, stop):
