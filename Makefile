@@ -27,7 +27,7 @@ bench: $(VENV)/.bench
 	$(PYTHON) -m bench
 
 soak: $(VENV)/.dev
-	$(PYTHON) tests/scenario.py 1000000
+	$(PYTHON) tests/support/scenario.py 1000000
 
 $(VENV)/.%: pyproject.toml
 	test -x $(PYTHON) || python3 -m venv $(VENV)

@@ -144,7 +144,7 @@ def train(args: argparse.Namespace, device: torch.device) -> WorldModel:
         demonstrations = record(make_envs(None, 8), scripted, 250, 2000, seed + 500).buffer
     mix = Mix(windows(envs.buffer), windows(demonstrations))
     while not gpubuf.distributed.ready(mix):  # all ranks start together, or DDP would hang
-        mix.samplers[1].require_ready()  # more play cannot make up for short demonstrations
+        mix.samplers[1].sample(1)  # this raises if it is the demonstrations that are too short
         envs.step(at_random(envs))
     if rank == 0:
         print(f"{len(envs.buffer):,} steps and {len(demonstrations):,} demonstrated, on {device}")

@@ -79,6 +79,7 @@ class Starts:
                 mass=state(ledger.capacity, torch.float64) if rule.rate else None,
             )
             self._follower = Follower(ledger, self.queue)
+        storage.named_episodes |= subset is not None
         if rule.acts:
             storage.shaping.add("truncated")
 

@@ -50,6 +50,7 @@ class Storage:
         self.saves: dict[Any, Any] = {}  # by folder: the checkpoints that a later save can build on
         self.sources: set[str] = set()  # the saved shards that its steps were taken from
         self.shaping = {*BOUNDARY_FLAGS, "terminated"}  # the fields that valid starts depend on
+        self.named_episodes = False  # whether a sampler has a subset
         self._paused = False
         self._resumed = threading.Condition(device.lock)  # type: ignore[arg-type]
         self._readers: dict[tuple[str, bool], Launch] = {}
@@ -161,8 +162,9 @@ class Storage:
         """`append` for any length. An interruption leaves the steps that came first."""
         ledger = self.ledger
         block = self.block_length(ledger.envs if envs is None else len(envs), bool(finals))
-        # The step before the oldest one kept is written too: it may end an episode.
-        skip = 0 if finals else max(0, length - ledger.ring - 1)
+        # The step before the oldest one kept is written too: it may end an episode. Passing over
+        # the others forgets which episode they continue.
+        skip = 0 if finals or self.named_episodes else max(0, length - ledger.ring - 1)
         with self.device.lock:
             self.permit_change()
             for start in range(skip, length, block):

@@ -117,15 +117,30 @@ def array(scratch, rows, offset):
 
 @helper
 def copy_row(target, source, width):
-    """`copy`, without the call for the commonest narrow rows."""
-    if width == 4:
-        copy(target, source, 4)
-    elif width == 8:
-        copy(target, source, 8)
-    elif width == 1:
-        copy(target, source, 1)
-    else:
+    """`copy`, without a call that would take longer than a short row does."""
+    if width > 256:
         copy(target, source, width)
+    elif width >= 32:
+        done = 0
+        while done + 32 < width:
+            copy(target + done, source + done, 32)
+            done += 32
+        copy(target + width - 32, source + width - 32, 32)
+    elif width >= 16:
+        _copy_ends(target, source, width, 16)
+    elif width >= 8:
+        _copy_ends(target, source, width, 8)
+    elif width >= 4:
+        _copy_ends(target, source, width, 4)
+    elif width:
+        _copy_ends(target, source, width, 1)
+        copy(target + width // 2, source + width // 2, 1)
+
+
+@helper
+def _copy_ends(target, source, width, each):
+    copy(target, source, each)
+    copy(target + width - each, source + width - each, each)
 
 
 @helper

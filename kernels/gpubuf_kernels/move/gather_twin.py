@@ -31,9 +31,9 @@ from gpubuf_kernels.move.gather import OFFSET, ROWS, SCRATCH, SEATS, TOTAL, Gath
 from gpubuf_kernels.move.pixels_twin import crop, half_of, shuffled_planes, stream, transpose
 from gpubuf_kernels.plan.plan import SKIPPED
 
-LINES_AHEAD = 64  # that are asked for before they are needed
+BYTES_AHEAD = 8192  # that are asked for before they are needed
 PIECE = 256  # pixels of each channel that are scaled at a time
-STREAMED_BYTES = 16 << 20  # an output from this size on would not stay in the cache anyway
+STREAMED_BYTES = 16 << 20  # a batch from this size on would not stay in the cache anyway
 
 
 @helper
@@ -52,38 +52,55 @@ def _source(read, call, entry, row):
     return address_of(read.ring) + row * read.width
 
 
+class _Extras(NamedTuple):
+    """What the twin adds to a read."""
+
+    batch_bytes: int  # in one row of all outputs
+    # Each element's mean, then its factor, for one piece of each plane or of the interleaved.
+    norm: Bytes | None = None
+
+
+@helper
+def _copy_run(read, call, target, entry, count, end, streamed):
+    """Rows of the view that lie together in the output. The view goes on to the entry `end`."""
+    width, index = read.width, ints(array(call[SCRATCH], call[ROWS], read.index))
+    ring, ahead = address_of(read.ring), BYTES_AHEAD // (width + LINE)
+    for entry in range(entry, entry + count):  # noqa: B020
+        if ring and ahead and entry + ahead < end:
+            coming = ring + index[entry + ahead] * width
+            line = coming & -LINE
+            while line < coming + width:
+                prefetch(line)
+                line += LINE
+        row = index[entry]
+        if row < 0:
+            fill(target, width if row != SKIPPED else 0, 0)
+        elif streamed:
+            stream(target, _source(read, call, entry, row), width)
+        else:
+            copy_row(target, ring + row * width if ring else _source(read, call, entry, row), width)
+        target += width
+
+
 def _copy_rows(given, call, work, first, stop):
-    read = given[0][0]
-    width, entries, out = read.width, read.count * read.stack, call[read.out]
-    if read.packed >= 0 and read.index < 0 and not (read.time_major or call[SEATS]):
-        target = out + (call[OFFSET] + first) * entries * width
-        copy(target, _source(read, call, first * entries, 0), (stop - first) * entries * width)
-        return 0
-    index = ints(array(call[SCRATCH], call[ROWS], read.index))
-    entry = asked = first * entries
-    ahead = LINES_AHEAD * LINE // (width + LINE) if read.index >= 0 else 0
-    for row in range(first, stop):
-        for step in range(read.count):
-            target = out + _destination(read, call, row, step) * read.stack * width
-            for _ in range(read.stack):
-                while asked < min(entry + ahead, stop * entries) and ahead:
-                    source = _source(read, call, asked, max(index[asked], 0))
-                    for line in range(source & -LINE, source + width, LINE):
-                        prefetch(line)
-                    asked += 1
-                stored = index[entry] if read.index >= 0 else 0
-                if stored >= 0:
-                    copy_row(target, _source(read, call, entry, stored), width)
-                elif stored != SKIPPED:
-                    fill(target, width, 0)
-                entry, target = entry + 1, target + width
+    read, extras = given[0]
+    steps = 1 if read.time_major else read.count if call[SEATS] else read.count * (stop - first)
+    streamed = read.width >= 16 * LINE and call[TOTAL] * extras.batch_bytes >= STREAMED_BYTES
+    step, size = first * read.count, read.stack * read.width
+    while step < stop * read.count:
+        target = (
+            call[read.out] + _destination(read, call, step // read.count, step % read.count) * size
+        )
+        if read.index >= 0:
+            entries, end = steps * read.stack, stop * read.count * read.stack
+            _copy_run(read, call, target, step * read.stack, entries, end, streamed)
+        elif read.packed >= 0:
+            copy_row(target, _source(read, call, step * read.stack, 0), steps * size)
+        else:
+            for done in range(steps):
+                copy_row(target + done * size, address_of(read.ring), size)
+        step += steps
     return 0
-
-
-class _Norm(NamedTuple):
-    """Each element's mean, then its factor, for one piece of each plane or of the interleaved."""
-
-    table: Bytes | None
 
 
 @helper
@@ -146,12 +163,12 @@ def _frames_stage(
     interleaved = shuffled > 0
 
     def deliver_frames(given, call, work, first, stop):
-        read, (table,) = given[0]
+        read, extras = given[0]
         frames, index = read.frames, ints(array(call[SCRATCH], call[ROWS], read.index))
         pixels = frames.out_height * frames.out_width
         frame, joined = frames.channels * pixels, read.stack if interleaved else 1
         unit = joined * frame  # what is scaled and written together
-        streamed = call[TOTAL] * read.count * read.stack * frame * size >= STREAMED_BYTES
+        streamed = call[TOTAL] * extras.batch_bytes >= STREAMED_BYTES
         room = read.width + BLOCK * frames.channels
         # Each step but the last leaves its result here, where the next finds it in the cache.
         memory = np.empty(8 * PIECE * frames.channels + 2 * unit + room + LINE, np.uint8)
@@ -191,7 +208,7 @@ def _frames_stage(
             while done < unit:
                 count, norm = min(PIECE, unit - done), 0
                 if normed:
-                    norm = address_of(table)
+                    norm = address_of(extras.norm)
                     if interleaved:
                         count = min(PIECE * frames.channels, unit - done)
                     else:
@@ -217,21 +234,22 @@ def _frames_stage(
     return deliver_frames
 
 
-def _stage(read: Read) -> tuple[Any, ...]:
+def _stage(read: Read, batch_bytes: int) -> tuple[Any, ...]:
     if (frames := read.frames) is None:
-        return _copy_rows, read
+        return _copy_rows, read, _Extras(batch_bytes)
     table = frames.norm
     if table is not None:
         table = table.repeat(1, PIECE) if frames.interleaved else table.repeat_interleave(PIECE, 1)
         table = table.to(torch.promote_types(frames.dtype, torch.float32))
     shuffled = shuffled_planes(read.stack * frames.channels) * frames.interleaved
     form = frames.dtype, shuffled, frames.cropped, read.archive is not None, table is not None
-    return _frames_stage(*form), read, _Norm(table)
+    return _frames_stage(*form), read, _Extras(batch_bytes, table)
 
 
 def gather(struct: Gather) -> Program:
-    def cost(read: Read) -> int:
-        size = read.frames.dtype.itemsize if read.frames else 1
-        return read.count * read.stack * (read.width * (1 + size) + LINE * (read.index >= 0))
-
-    return Program(body=list(map(_stage, struct.reads)), cost=sum(map(cost, struct.reads)))
+    written = fetched = 0
+    for read in struct.reads:
+        size, entries = read.frames.dtype.itemsize if read.frames else 1, read.count * read.stack
+        written += entries * read.width * size
+        fetched += entries * (read.width + LINE * (read.index >= 0))
+    return Program(body=[_stage(read, written) for read in struct.reads], cost=written + fetched)

@@ -14,6 +14,7 @@ from gpubuf_kernels.core.basics_twin import (
     at,
     bytes_at,
     copy,
+    copy_row,
     helper,
     primitive,
 )
@@ -91,23 +92,10 @@ def crop(target, source, top, left, frames):
         plane = source + channel * height * width
         for y in range(frames.out_height):
             line = plane + min(max(y + top, 0), height - 1) * width
-            _copy_line(target + before, line + left + before, wide - before - after)
+            copy_row(target + before, line + left + before, wide - before - after)
             _fill_line(target, before, bytes_at(line)[0])
             _fill_line(target + wide - after, after, bytes_at(line)[width - 1])
             target += wide
-
-
-@helper
-def _copy_line(target, source, count):
-    """`copy`, without a call that would take longer than a line does."""
-    if count < 32:
-        copy(target, source, count)
-        return
-    done = 0
-    while done + 32 < count:
-        copy(target + done, source + done, 32)
-        done += 32
-    copy(target + count - 32, source + count - 32, 32)
 
 
 @helper

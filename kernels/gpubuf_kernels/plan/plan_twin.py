@@ -13,9 +13,10 @@ from gpubuf_kernels.core.basics_twin import (
 )
 from gpubuf_kernels.core.launch_twin import Program
 from gpubuf_kernels.core.structs import AUGMENTED, INVALID_START, KEY, USED, Ints
+from gpubuf_kernels.ledger.cursors import Cursors
 from gpubuf_kernels.ledger.cursors_twin import episode_at, last_action, live, public
 from gpubuf_kernels.ledger.queue_twin import start_of, ticket_of
-from gpubuf_kernels.plan.plan import PADDING, SKIPPED, Plan, RandomNumbers
+from gpubuf_kernels.plan.plan import PADDING, SKIPPED, Plan, RandomNumbers, View
 from gpubuf_kernels.plan.sums_twin import look_ahead, sum_to_the_end, sum_n_steps
 from gpubuf_kernels.plan.tally_twin import pick, tally, tally_bytes, tally_starts
 
@@ -70,6 +71,29 @@ def _choose_goals(given, call, work, first, stop):
 @helper
 def _wrapped(row, capacity):
     return row + capacity if row < 0 else row if row < capacity else row - capacity
+
+
+def _plain_view(given, call, work, first, stop):
+    """`_view` for consecutive steps that need no look at their episodes."""
+    cursors, view = given[0]
+    anchors, target = (
+        ints(array(call[1], call[0], view.anchor)),
+        ints(array(call[1], call[0], view.place)),
+    )
+    lap = 0 if view.ids or view.public else cursors.capacity
+    for row in range(first, stop):
+        step, entry = anchors[row] % lap if lap else anchors[row], row * view.count
+        while entry < (row + 1) * view.count:
+            target[entry] = step
+            step += cursors.envs - (lap if step + cursors.envs >= lap else 0)
+            entry += 1
+    return 0
+
+
+def _view_stage(cursors: Cursors, view: View) -> tuple[Any, ...]:
+    plain = view.offsets is None and view.stack == 1 and view.chooser < 0
+    plain &= not (view.bounded or view.lag or (view.public and cursors.era_count))
+    return _plain_view if plain else _view, cursors, view
 
 
 def _view(given, call, work, first, stop):
@@ -145,7 +169,7 @@ def plan(struct: Plan) -> Program:
         body.append((sum_n_steps, cursors, sums))
         body += [(look_ahead, cursors, sums, random)] * (sums.future >= 0)
         body += [(sum_to_the_end, cursors, sums)] * (sums.final >= 0)
-    body += [(_view, cursors, view) for view in struct.views]
+    body += [_view_stage(cursors, view) for view in struct.views]
     body += [(_noise, noise, random) for noise in struct.noises]
     tail = [(spend, Spent(struct.random, struct.numbers, bool(struct.noises)))]
     # A lookup costs about as much as moving a few cache lines.

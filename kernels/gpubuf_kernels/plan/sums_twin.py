@@ -12,6 +12,7 @@ from gpubuf_kernels.core.basics_twin import (
     floats,
     helper,
     ints,
+    is_set,
     number_at,
     prefetch,
     random_bits,
@@ -38,7 +39,9 @@ def _fold(cursors, sums, call, row, limit, place):
     """
     envs, flag, start = cursors.envs, cursors.terminated, ints(call[1])[row]
     origin = start % cursors.capacity
-    last = episode_at(cursors, origin)[1]
+    last = start + envs  # for one step that did not terminate, which spares a read from memory
+    if limit > 1 or is_set(flag, origin):
+        last = episode_at(cursors, origin)[1]
     rescored = sums.relabelled >= 0 and bytes_at(array(call[1], call[0], sums.relabelled))[row] != 0
     factor, count, ended = 1.0, 0, False
     for component in range(sums.width):
@@ -70,7 +73,7 @@ def sum_n_steps(given, call, work, first, stop):
     limit = numba.int64(sums.settings[N_STEP])
     for row in range(first, stop):
         at = ints(call[1])[row] % cursors.capacity
-        prefetch(address_of(cursors.episode_of) + 4 * at)
+        prefetch(address_of(cursors.episode_of) + 4 * at * (limit > 1))
         prefetch(address_of(cursors.terminated.ring) + cursors.terminated.width * at)
         prefetch(address_of(sums.reward.ring) + 4 * sums.width * at)  # if it is float32
     for row in range(first, stop):

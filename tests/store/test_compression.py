@@ -1,51 +1,12 @@
-"""Compressed frames behind the same interface. tests/test_codec.py checks the bytes themselves."""
+"""Compressed frames behind the same interface. kernels/test_codec.py checks the bytes themselves."""
 
 import numpy as np
 import pytest
 import torch
 
 from gpubuf import Buffer, Field, Image, NotReady, Pixels, Windows
-from gpubuf_kernels.archive import budget_for
-from scenario import Scenario
-
-
-def scenes(count, shape=(64, 64, 3), seed=0):
-    """A square that wanders over a fixed, noisy background."""
-    rng = np.random.default_rng(seed)
-    frames = np.repeat(rng.integers(0, 256, (1, *shape), np.uint8), count, 0)
-    for frame, (y, x) in zip(frames, rng.integers(0, min(shape[:2]), (count, 2)), strict=True):
-        frame[y : y + 4, x : x + 4] = rng.integers(256)
-    return frames
-
-
-class CompressedScenario(Scenario):
-    """The model learns from the buffer how many steps left early, and checks all else."""
-
-    def image(self):
-        self.frame = self.rng.choice([(2, 3, 3), (12, 14, 1), (9, 11, 3), (8, 16, 4)])
-        self.pool = scenes(6, self.frame)
-        frames = self.rng.choice([6, 12, 60])
-        self.floor = min(self.ring, 0.8 * frames)
-        return Image(self.frame, max_bytes=self.envs * (frames * int(np.prod(self.frame)) + 48))
-
-    def step(self, env, ahead=0):
-        step = super().step(env, ahead)
-        return step if self.rng.random() < 0.3 else step | {"obs": self.rng.choice(self.pool)}
-
-    def settle(self):
-        for env, steps in enumerate(self.model.steps):
-            kept = len(self.buffer.steps(env, ["id"])["id"])
-            assert min(self.floor, len(steps) - self.model.oldest[env]) <= kept
-            assert kept <= len(steps) - self.model.oldest[env]
-            self.model.oldest[env] = len(steps) - kept
-
-    def add(self):
-        super().add()
-        self.settle()
-
-    def extend(self):
-        super().extend()
-        self.settle()
+from gpubuf_kernels.codec.archive import budget_for
+from scenario import CompressedScenario, scenes
 
 
 @pytest.mark.parametrize("seed", range(25))

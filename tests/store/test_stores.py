@@ -16,9 +16,9 @@ from workload import Workload
 
 
 @pytest.mark.parametrize("store", ["host", "disk"])
-def test_every_store_gives_the_batches_of_the_cpu(backend, store, switch_backend, tmp_path):
+def test_every_store_gives_the_batches_of_the_cpu(backend, store, use, tmp_path):
     placed = Workload(store=tmp_path if store == "disk" else store)
-    switch_backend("numpy")
+    use("cpu")
     plain = Workload(device="cpu")
     for _ in range(1 if backend == "interpreter" else 8):
         for got, expected in zip(placed.round(3).values(), plain.round(3).values(), strict=True):

@@ -14,7 +14,7 @@ import torch
 
 from gpubuf import Buffer
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 ENV = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 SMALL_BATCH = ["--batch", 3, "--demo-batch", 1, "--envs", 2, "--capacity", 4000]

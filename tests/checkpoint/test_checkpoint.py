@@ -19,8 +19,7 @@ import torch
 from builders import FLAG, NUMBER, assert_same, count_on, counting, episodes, starts
 from gpubuf import Buffer, Field, FormatError, Image, Windows
 from gpubuf.cli import main
-from scenario import Scenario
-from test_compression import CompressedScenario
+from scenario import CompressedScenario, Scenario
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -70,16 +69,16 @@ def test_a_wrapped_ring_goes_on(backend, steps, tmp_path):
     assert loaded.steps()["step"].tolist() == list(range(max(0, steps - 4), steps + 1))
 
 
-def test_a_checkpoint_moves_between_the_cpu_and_a_device(device_backend, switch_backend, tmp_path):
+def test_a_checkpoint_moves_between_the_cpu_and_a_device(device_backend, use, tmp_path):
     scenario = Scenario(104, rows=2)
     scenario.run(12)
     scenario.buffer.save(tmp_path / "device")
     sampler = Windows(scenario.buffer, 1, episodes="pad", seed=0)
     state, expected = sampler.state_dict(), sampler.sample(20)
-    switch_backend("numpy")
+    use("cpu")
     on_cpu = Buffer.load(tmp_path / "device", device="cpu")
     on_cpu.save(tmp_path / "cpu")
-    switch_backend(device_backend)
+    use(device_backend)
     for buffer in (on_cpu, Buffer.load(tmp_path / "cpu"), Buffer.load(tmp_path / "cpu", mmap=True)):
         sampler = Windows(buffer, 1, episodes="pad")
         sampler.load_state_dict(state)
@@ -127,7 +126,7 @@ def test_two_buffers_may_take_turns_at_one_path(tmp_path):
     second = Buffer.load(tmp_path)
     for turn, buffer in enumerate([first, second, first, counting(3, 9), second]):
         count_on(buffer, 100 * turn, 100 * turn + 2)
-        buffer.save(tmp_path)
+        buffer.save(tmp_path, overwrite=True)
         assert_same_steps(Buffer.load(tmp_path), buffer)
 
 
@@ -136,11 +135,11 @@ def test_other_files_are_left_alone(tmp_path):
     for path in mine:
         path.write_text("mine")
     counting(5, 5).save(tmp_path)
-    counting(9, 5).save(tmp_path)
+    counting(9, 5).save(tmp_path, overwrite=True)
     assert [path.read_text() for path in mine] == ["mine"] * 3
     (tmp_path / "manifest.json").write_text("{}")
     with pytest.raises(FormatError, match=r"manifest\.json"):
-        counting(9, 5).save(tmp_path)
+        counting(9, 5).save(tmp_path, overwrite=True)
     assert (tmp_path / "manifest.json").read_text() == "{}"
 
 
@@ -208,7 +207,10 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path):
 SAVER = """
 import os, sys, numpy as np, gpubuf, gpubuf.checkpoint.state as state
 state.CHUNK_BYTES = 1 << 14
-for _ in sys.stdin:  # each line starts a saver, and spares it the imports
+warm = gpubuf.Buffer.load(sys.argv[1])
+warm.update(warm.steps(keys=["id", "step"])["id"][:1], {"env": [0]})
+warm.extend({"step": [0], "env": [0]}, env=0)
+for _ in sys.stdin:  # each line starts a saver, and spares it the imports and the compiling
     if os.fork():
         os.wait()
         print("gone", flush=True)
@@ -306,6 +308,7 @@ def test_version_1_opens(form):
     assert buffer.fields["step"] == NUMBER
     expected = fixture_steps()
     expected["latent"][4, 1] = -1
+    expected["is_last"][7, 0] = True  # that boundary was saved without its flag
     for env in range(2):
         for key, got in buffer.steps(env).items():
             assert got.tolist() == expected[key][3:, env].tolist(), key

@@ -3,7 +3,11 @@
 It keeps every step ever added in lists, and searches them: slow, and evidently right.
 """
 
+from itertools import product
+
 import numpy as np
+
+RESULTS = ("action", "reward", "terminated", "truncated", "discount")
 
 
 class Model:
@@ -61,19 +65,110 @@ class Model:
     def has_history(self, env, number, back):
         return max(self.first(env, number), number - back) >= self.oldest[env]
 
+    def reach(self, env, number, key):
+        """The first and last step of a field in this step's episode."""
+        last, step = self.last(env, number), self.steps[env][self.last(env, number)]
+        final = self.closed(env, number) and not (step["terminated"] or step.get("truncated"))
+        return self.first(env, number), last - (final and key in RESULTS)
+
+    def episodes(self):
+        """The live steps of each, as (env, numbers)."""
+        found = {}
+        for env, number in self.live():
+            found.setdefault((env, self.first(env, number)), []).append(number)
+        return [(env, numbers) for (env, _), numbers in found.items()]
+
     def value(self, env, number, key, pixels):
-        """A field as a sampler delivers it; `number` None is padding."""
-        if number is None:
-            return np.zeros_like(self.value(env, len(self.steps[env]) - 1, key, pixels))
+        """A field as a sampler delivers it; `number` None is padding.
+
+        A frame with a random corner comes as `Crops`, for the caller to pick from.
+        """
         if key != "obs" or pixels is None:
-            return np.asarray(self.steps[env][number][key])
-        first = self.first(env, number)
-        numbers = [max(first, number - back) for back in reversed(range(pixels.stack))]
+            value = np.asarray(self.steps[env][-1 if number is None else number][key])
+            return np.zeros_like(value) if number is None else value
+        known = len(self.steps[env]) - 1 if number is None else number
+        first = self.first(env, known)
+        numbers = [max(first, known - back) for back in reversed(range(pixels.stack))]
         frame = np.concatenate([self.steps[env][n][key] for n in numbers], -1)
         if pixels.dtype.is_floating_point:
             low, high = pixels.range
             frame = frame.astype(np.float32) / np.float32(255 / (high - low)) + np.float32(low)
-        return frame if pixels.layout == "HWC" else frame.transpose(2, 0, 1)
+        if pixels.mean:
+            frame = (frame - np.float32(pixels.mean[0])) / np.float32(pixels.std[0])
+        frame = np.zeros_like(frame) if number is None else frame
+        (height, width), (h, w) = frame.shape[:2], pixels.crop or frame.shape[:2]
+        corners = [((height - h) // 2, (width - w) // 2)]
+        if pixels.draw != "center":
+            tops, lefts = (
+                range(-pixels.shift, n + pixels.shift + 1) for n in (height - h, width - w)
+            )
+            corners = product(tops, lefts)
+        crops = {}
+        for top, left in corners:
+            rows = np.clip(np.arange(h) + top, 0, height - 1)
+            crop = frame[rows][:, np.clip(np.arange(w) + left, 0, width - 1)]
+            crops[top, left] = crop if pixels.layout == "HWC" else crop.transpose(2, 0, 1)
+        return Crops([crops])
+
+    def at_offsets(self, env, start, key, offsets, pad, pixels):
+        """A field `[*offsets.shape, ...]`, and its mask."""
+        first, last = self.reach(env, start, key)
+        numbers = start + np.asarray(offsets)
+        mask = (numbers >= first) & (numbers <= last)
+        chosen = np.where(mask | (pad != "zeros"), np.clip(numbers, first, last), None)
+        values = stacked([self.value(env, n, key, pixels) for n in chosen.flat])
+        if not isinstance(values, Crops):
+            values = values.reshape(numbers.shape + values.shape[1:])
+        return values, mask
+
+
+class Crops(list):
+    """For each of some frames, what every corner would give."""
+
+
+def stacked(values):
+    if isinstance(values[0], Crops):
+        return Crops(frame for value in values for frame in value)
+    return np.stack(values)
+
+
+def history(pixels, offsets):
+    """How far back a row reaches with these offsets."""
+    stack = pixels.stack - 1 if pixels else 0
+    behind = (stack * (key == "obs") - min(np.min(steps), 0) for key, steps in offsets.items())
+    return max(stack, 0, *behind)
+
+
+class ModelClips:
+    def __init__(self, model, offsets, pad, stride, pixels):
+        self.__dict__.update(locals())
+
+    def starts(self):
+        model, found = self.model, []
+        for env, s in model.live():
+            valid = s % self.stride == 0 and model.has_history(
+                env, s, history(self.pixels, self.offsets)
+            )
+            for key in model.steps[env][s]:
+                numbers, (first, last) = (
+                    s + np.asarray(self.offsets.get(key, 0)),
+                    model.reach(env, s, key),
+                )
+                valid &= s <= last and (model.closed(env, s) or numbers.max() <= last)
+                valid &= self.pad is not None or (first <= numbers.min() and numbers.max() <= last)
+            if valid:
+                found.append((env, s))
+        return found
+
+    def row(self, env, start, got):
+        row = {
+            key: self.model.value(env, start, key, self.pixels)
+            for key in self.model.steps[env][start]
+        }
+        for key, offsets in self.offsets.items():
+            row[key], mask = self.model.at_offsets(env, start, key, offsets, self.pad, self.pixels)
+            row |= {f"{key}_mask": mask} if self.pad else {}
+        return row
 
 
 class ModelWindows:
@@ -110,19 +205,21 @@ class ModelWindows:
                 model.value(env, n, key, self.pixels)
                 for n in (lagged if key in self.lag else numbers)
             ]
-            row[key] = values[0] if key in self.first_only else np.stack(values)
+            row[key] = values[0] if key in self.first_only else stacked(values)
         return row
 
 
 class ModelTransitions:
     NEXT = ("env", "step", "obs", "achieved_goal", "desired_goal")
 
-    def __init__(self, model, gamma, n_step, lookahead, returns, stride, pixels, hindsight=None):
+    def __init__(
+        self, model, gamma, n_step, lookahead, returns, offsets, stride, pixels, hindsight=None
+    ):
         self.__dict__.update(locals())
 
     def starts(self):
         model = self.model
-        back = self.pixels.stack - 1 if self.pixels else 0
+        back = history(self.pixels, self.offsets)
         return [
             (env, s)
             for env, s in model.live()
@@ -176,6 +273,10 @@ class ModelTransitions:
         """Random choices are read from `got`, and checked."""
         model = self.model
         row = {key: model.value(env, start, key, self.pixels) for key in model.steps[env][start]}
+        for key, offsets in self.offsets.items():
+            row[key], row[f"{key}_mask"] = model.at_offsets(
+                env, start, key, offsets, "edge", self.pixels
+            )
         goal = None
         if self.hindsight:
             row["relabelled"] = got["relabelled"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from builders import FLAG, NUMBER, assert_same, counting
+from builders import FLAG, NUMBER, assert_same, counting, episodes
 from gpubuf import Buffer, Field, Image, Mix, NotReady, OnlineFirst, Pixels, Prioritized, Windows
 
 
@@ -87,12 +87,25 @@ def test_differences_are_refused_at_construction():
             Mix(plain, plain).sample(*counts)
 
 
-def test_copies_that_give_one_id_to_different_steps_are_refused():
+def test_copies_that_went_different_ways_can_be_mixed_and_written_back(backend):
     original = counting(3, 9)
     duplicate = copy.deepcopy(original)
-    mix = Mix(Windows(original, 1), Windows(duplicate, 1))
     original.add({"step": [3], "env": [0]})
-    mix.sample(1, 1)
     duplicate.add({"step": [-3], "env": [0]})
-    with pytest.raises(ValueError, match="same ids"):
-        mix.sample(1, 1)
+    batch = Mix(Windows(original, 4), Windows(duplicate, 4)).sample(1, 1)
+    for buffer in (original, duplicate):
+        buffer.update(batch["id"], {"env": batch["step"]})
+    assert [b.steps()["env"].tolist() for b in (original, duplicate)] == [
+        [0, 1, 2, 3],
+        [0, 1, 2, -3],
+    ]
+
+
+def test_time_major_masks_are_filled_in(backend):
+    padded = Windows(episodes(2), 3, episodes="whole", time_major=True)
+    for interleave in (False, True):
+        mix = Mix(Windows(episodes(3), 3, time_major=True), padded, interleave=interleave)
+        batch = mix.sample(2, 1)
+        assert batch["mask"].T.tolist() == [
+            [True, True, not source] for source in batch["source"].tolist()
+        ]

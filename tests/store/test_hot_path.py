@@ -77,8 +77,8 @@ class Waits:
 
 
 @pytest.fixture
-def waits(monkeypatch, switch_backend):
-    switch_backend("interpreter")
+def waits(monkeypatch, use):
+    use("interpreter")
     # Take CPU tensors for device tensors, as on a GPU.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     return Waits(monkeypatch)

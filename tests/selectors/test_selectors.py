@@ -27,7 +27,7 @@ from gpubuf import (
     Transitions,
     Windows,
 )
-from gpubuf_kernels.types import RANDOM_BITS
+from gpubuf_kernels.core.structs import RANDOM_BITS
 from scenario import SELECTORS
 
 
@@ -229,7 +229,7 @@ def test_a_users_selector_cannot_cause_a_wrong_batch():
     sampler = Windows(counting(9, 5, device="cpu"), 2, select=Newest())
     assert starts(sampler, 2) == [7, 7]
     sampler.selector.beyond = 1
-    with pytest.raises(ValueError, match=r"Newest\.draw.*not valid"):
+    with pytest.raises(ValueError, match=r"Newest\.draw.*not live, valid"):
         sampler.sample(2)
 
 

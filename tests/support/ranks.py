@@ -35,7 +35,10 @@ def assert_holds(buffer, envs):
     assert buffer.num_envs == len(envs)
     for slot, env in enumerate(envs):
         for key, expected in steps_of(env, 2 + env, 12 + env).items():
-            assert np.array_equal(buffer.steps(slot)[key], expected), key
+            shown = (
+                expected | (np.arange(2 + env, 12 + env) == 10) if key == "is_last" else expected
+            )
+            assert np.array_equal(buffer.steps(slot)[key], shown), key
     batch = Windows(buffer, 1, episodes="whole").sample(500)
     drawn = set(zip(batch["env"][:, 0].tolist(), batch["step"][:, 0].tolist(), strict=True))
     assert drawn == {(e, s) for e in envs for s in (5, 10, 11) if s >= 2 + e and (s < 11 or e >= 3)}
@@ -55,6 +58,11 @@ def together(folder, rank):
     expected = torch.where(batch["step"][:, 0] == 4, 1 / 15, 1) if rank else torch.full((202,), 0.5)
     expected[200:] = 1
     torch.testing.assert_close(distributed.weights(sampler.selector, batch), expected)
+
+    # A rank that draws nothing from its selector leaves the others' weights as they are.
+    uniform = Windows(counting(4, 4), 1, select=Prioritized())
+    batch = Mix(uniform, Windows(counting(3, 3), 1)).sample(2 * rank, 4 - 2 * rank)
+    assert distributed.weights(uniform.selector, batch).tolist() == [1, 1, 1, 1]
 
     torch.manual_seed(0)
     drawn = [None, None]

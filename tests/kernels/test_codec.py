@@ -1,4 +1,4 @@
-"""The codec's twin, against the frames that went in and a decoder written from the format page."""
+"""The codec, against the frames that went in and a decoder written from the format page."""
 
 import math
 import re
@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from gpubuf_kernels.archive import Archive, first_unit, layout, plan
-from gpubuf_kernels.arrays import NUMPY, to_numpy, torch_arrays
-from gpubuf_kernels.twin import codec
-
-TORCH = torch_arrays(torch.device("cpu"))
+from gpubuf import Buffer, Image
+from gpubuf_kernels.codec.archive import first_unit, layout, plan
+from gpubuf_kernels.dtypes import to_numpy
 
 
 def footage(shape, length, envs, seed=0):
@@ -40,27 +38,35 @@ def noise(shape, length, envs):
 
 
 class Store:
-    """The part of a buffer that drives the codec, with a record of what it was given."""
+    """A buffer of compressed frames, with a record of what it was given."""
 
-    def __init__(self, shape, envs, capacity, max_bytes, xp=NUMPY, encode=codec.encode, step=None):
-        geometry = plan(shape, envs, capacity, max_bytes)
-        arrays = {name: xp.zeros(*spec) for name, spec in layout(geometry).items()}
-        self.archive = Archive(**arrays, geometry=geometry)
-        self.shape, self.envs, self.steps = shape, envs, capacity // envs
-        self.xp, self.encode, self.given = xp, encode, {}
-        self.head = xp.arange(envs) + (2**63 // envs - 10**6 if step is None else step) * envs
-        self.oldest = self.head + 0
+    def __init__(self, shape, envs, capacity, max_bytes, step=None):
+        image = Image((*shape[1:], shape[0]), max_bytes=max_bytes)
+        self.buffer = Buffer({"obs": image}, capacity, num_envs=envs)
+        self.ledger, self.archive = (
+            self.buffer._storage.ledger,
+            self.buffer._storage.rings["obs"].archive,
+        )
+        self.ledger.resume(np.arange(envs) + (2**62 // envs if step is None else step) * envs, None)
+        self.envs, self.given, self.head, self.oldest = (
+            envs,
+            {},
+            self.ledger.head,
+            self.ledger.oldest,
+        )
 
     def add(self, frames, mask=None, env=None):
-        chosen = slice(None) if env is None else slice(env, env + 1)
-        head, oldest = self.head[chosen], self.oldest[chosen]
-        on_device = None if mask is None else self.xp.asarray(mask)
-        self.encode(self.archive, self.xp.asarray(frames), head, oldest, on_device)
-        for i, first in enumerate(head.tolist()):
-            if mask is None or mask[i]:
-                self.given |= {first + t * self.envs: frame for t, frame in enumerate(frames[:, i])}
-                head[i] += len(frames) * self.envs
-        oldest[...] = self.xp.maximum(oldest, head - self.steps * self.envs)
+        envs = np.arange(self.envs) if env is None else np.array([env])
+        if mask is not None:
+            envs, frames = envs[mask], frames[:, mask]
+        for i, first in enumerate(self.head[envs].tolist()):
+            self.given |= {first + t * self.envs: frame for t, frame in enumerate(frames[:, i])}
+        values = frames.transpose(0, 1, 3, 4, 2)
+        if len(frames) == 1 and len(envs) == self.envs:
+            self.buffer.add({"obs": values[0]})
+        elif len(envs):  # in blocks, since `extend` would pass over steps that are soon gone
+            for start in range(0, len(values), self.ledger.ring):
+                self.buffer.extend({"obs": values[start : start + self.ledger.ring]}, env=envs)
 
     def live(self):
         bounds = zip(self.oldest.tolist(), self.head.tolist(), strict=True)
@@ -70,10 +76,9 @@ class Store:
         return [to_numpy(array) for array in (*self.archive[:3], self.oldest)]
 
     def check(self):
-        ids = self.live()
-        out = self.xp.empty((len(ids), *self.shape), torch.uint8)
-        codec.decode(self.archive, self.xp.asarray(np.array(ids, np.int64)), out)
-        assert all(map(np.array_equal, to_numpy(out), map(self.given.get, ids)))
+        frames = [frame for env in range(self.envs) for frame in self.buffer.steps(env)["obs"]]
+        for frame, id in zip(frames, self.live(), strict=True):
+            assert np.array_equal(frame.cpu().permute(2, 0, 1), self.given[id])
 
 
 def assert_same_state(one, other):
@@ -94,7 +99,7 @@ def exercise(stores, frames, longest, seed=0):
                 store.head += 1001 * envs
                 store.oldest[...] = store.head
             if kind == "evict":  # as another compressed field would
-                store.oldest[...] = store.xp.maximum(store.oldest, store.head - 2 * envs)
+                store.oldest[...] = torch.maximum(store.oldest, store.head - 2 * envs)
             if kind == "one":
                 store.add(chunk[:, env : env + 1], env=env)
             else:
@@ -107,7 +112,7 @@ def documented_decode(archive, id):
     g, env = archive.geometry, id % archive.geometry.envs
 
     def unit(u):
-        return archive.data[env * g.units + u % g.units].tobytes()
+        return archive.data[env * g.units + u % g.units].numpy().tobytes()
 
     def word(record, w):
         u, byte = divmod(w * g.word, g.unit)
@@ -115,7 +120,7 @@ def documented_decode(archive, id):
 
     if g.period == 0:
         return unit(id // g.envs)
-    key, packed = archive.index[id % (g.envs * g.slots)].tolist()
+    key, packed = archive.entries[id % (g.envs * g.slots)].tolist()
     raw_key, literals, offset = packed >> 6 & 1, packed % 2**32 >> 7, packed >> 32
     blocks = []
     for b in range(g.blocks):
@@ -150,14 +155,66 @@ def store_for(shape, envs, capacity, frames, **options):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_round_trip_on_numpy_and_torch(case):
-    stores = [store_for(*case, xp=xp) for xp in (NUMPY, TORCH)]
-    for _ in exercise(stores, footage(case[0], 300, case[1]), longest=45):
-        assert_same_state(*stores)
-        for store in stores:
-            store.check()
-        for id in stores[0].live()[::29]:
-            assert documented_decode(stores[0].archive, id) == stores[0].given[id].tobytes()
+def test_round_trip(case, use):
+    use("cpu")
+    store = store_for(*case)
+    for _ in exercise([store], footage(case[0], 300, case[1]), longest=45):
+        store.check()
+        for id in store.live()[::29]:
+            assert documented_decode(store.archive, id) == store.given[id].tobytes()
+
+
+def pair(case, use, **options):
+    """The same store for the twin and for the kernel."""
+    kernel = store_for(*case, **options)
+    use("cpu")
+    return store_for(*case, **options), kernel
+
+
+@pytest.mark.parametrize(
+    ("case", "length"),
+    [
+        (((3, 16, 24), 2, 900, 30), 24),
+        pytest.param(((1, 37, 39), 1, 7, 50), 16, marks=pytest.mark.varied),  # tiles, and few slots
+        pytest.param(((5, 9, 7), 2, 900, 9), 12, marks=pytest.mark.varied),
+        pytest.param(((2, 2, 4), 3, 900, 8), 30, marks=pytest.mark.varied),  # plain
+    ],
+    ids=str,
+)
+def test_the_kernel_writes_the_bytes_of_its_twin(case, length, device_backend, use):
+    twin, kernel = pair(case, use)
+    for _ in exercise([twin, kernel], footage(case[0], length, case[1]), longest=11):
+        assert_same_state(twin, kernel)
+    kernel.check()
+
+
+@pytest.mark.varied
+def test_a_call_that_laps_the_ring(device_backend, use):
+    shape = (3, 16, 16)
+    twin, kernel = pair((shape, 1, 900, 20), use, step=0)
+    assert twin.archive.geometry.period > 1
+    frames = footage(shape, 36, 1)
+    frames[:24] = noise(shape, 24, 1)
+    frames[1:24:3, :, :, 4:] = frames[:23:3, :, :, 4:]
+    frames[27:30] = noise(shape, 3, 1)
+    for part in (frames[:1], frames[1:], frames[:5]):
+        for store in (twin, kernel):
+            store.add(part)
+        assert_same_state(twin, kernel)
+    assert twin.archive.cursor[0] > 1.3 * twin.archive.geometry.units
+    kernel.check()
+
+
+@pytest.mark.varied
+def test_wide_words(device_backend, use):
+    shape = (1, 88, 96)
+    twin, kernel = pair((shape, 1, 64, 200), use)
+    assert twin.archive.geometry.word == 4
+    for part in np.split(footage(shape, 4, 1), 2):
+        for store in (twin, kernel):
+            store.add(part)
+        assert_same_state(twin, kernel)
+    kernel.check()
 
 
 @pytest.mark.parametrize(("shape", "word"), [((3, 224, 224), 4), ((1, 64, 128), 2)])
@@ -187,15 +244,19 @@ def test_bytes_do_not_depend_on_calls(case):
     whole.check()
 
 
-def test_envs_are_encoded_in_batches(monkeypatch):
+def test_many_envs_are_encoded_in_batches_and_share_the_twins_memory(monkeypatch):
     frames, mask = footage((3, 16, 16), 20, 5), np.array([1, 0, 1, 1, 1], bool)
-    together, apart = (store_for((3, 16, 16), 5, 500, 50) for _ in range(2))
-    for store in (together, apart):
+    stores = []
+    for _ in range(2):
+        stores.append(store := store_for((3, 16, 16), 5, 500, 50))
         store.add(frames)
+        store.add(frames[:1])
         store.add(frames, mask)
-        buckets = 2 << store.archive.geometry.hash_bits
-        monkeypatch.setattr("gpubuf_kernels.archive._SCRATCH_BUCKETS", buckets)
-    assert_same_state(together, apart)
+        monkeypatch.setattr(
+            "gpubuf._store.writer.MOST_BUCKETS", 2 << store.archive.geometry.hash_bits
+        )
+        monkeypatch.setattr("gpubuf_kernels.codec.encode_twin.MEMO_BYTES", 1)
+    assert_same_state(*stores)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -209,7 +270,7 @@ def test_live_rows_and_units_are_the_whole_state(case):
         units = [env * g.units + u % g.units for env, span in bounds for u in range(*span)]
         assert len(set(units)) == len(units)
         rows = [id % (g.slots * g.envs) for id in restored.live()]
-        for name, needed in (("data", units), ("index", rows)):
+        for name, needed in (("data", units), ("entries", rows)):
             array = getattr(restored.archive, name)
             np.testing.assert_array_equal(array[needed], getattr(original.archive, name)[needed])
             array[np.setdiff1d(np.arange(len(array)), needed)] = 0
@@ -219,10 +280,10 @@ def test_live_rows_and_units_are_the_whole_state(case):
 
 def test_steps_leave_only_when_they_must():
     store = store_for((3, 32, 32), 1, 10**6, 30)
-    g, index = store.archive.geometry, store.archive.index
+    g, index = store.archive.geometry, store.archive.entries
     evictions = 0
     for step in footage((3, 32, 32), 400, 1):
-        before = store.oldest[0]
+        before = int(store.oldest[0])
         store.add(step[None])
         if store.oldest[0] > before:
             evictions += 1
@@ -235,14 +296,14 @@ def test_repetition_in_time_and_space_is_stored_once():
     frames = np.concatenate([np.roll(row, 8 * t, -1).repeat(64, -2) for t in range(64)])
     store = store_for((3, 64, 64), 1, 64, 200)
     store.add(frames)
-    literals = store.archive.index[:, 1] % 2**32 >> 7
+    literals = store.archive.entries[:, 1] % 2**32 >> 7
     assert literals.sum() == 8
 
 
 @pytest.mark.parametrize("shape", [(3, 64, 64), (3, 9, 9), (1, 12, 11), (1, 2, 3)], ids=str)
 @pytest.mark.parametrize("frames", [14, 23, 61, 170])
 def test_noise_keeps_four_fifths(shape, frames):
-    store = store_for(shape, 1, 10**9, frames)
+    store = store_for(shape, 1, 10**5, frames)
     for added, step in enumerate(noise(shape, frames + 70, 1), 1):
         store.add(step[None])
         assert len(store.live()) >= min(added, 0.8 * frames)

@@ -7,7 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 USE = """
 import os, gpubuf, gpubuf_kernels
 assert all(m.__file__.startswith(os.environ["PYTHONPATH"]) for m in (gpubuf, gpubuf_kernels))

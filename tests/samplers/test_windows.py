@@ -186,12 +186,12 @@ def test_offsets_past_two_to_the_31(device_backend):
     """Only the pages near the end are touched, so this needs little real memory on a CPU."""
     capacity = 174_770
     buffer = Buffer({"obs": Image((64, 64, 3))}, capacity)
-    with buffer.backend.guard():
-        buffer.ledger.restart(buffer.ledger.head + capacity - 4)
+    ledger = buffer._storage.ledger
+    ledger.resume(np.array([ledger.origin + capacity - 4]), np.array([-1]))
     frames = torch.randint(256, (6, 64, 64, 3), generator=torch.Generator().manual_seed(0)).byte()
     buffer.extend({"obs": frames}, env=0)
     planar = frames.permute(0, 3, 1, 2)
-    assert torch.equal(buffer.storage.columns["obs"].source[-4:].cpu(), planar[:4])
+    assert torch.equal(buffer._storage.rings["obs"].rows[-4:].cpu(), planar[:4].flatten(1))
     assert torch.equal(Windows(buffer, 6).sample(1)["obs"][0].cpu(), planar.float() / 255)
 
 
