@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import pickle
 import platform
+import shutil
 import statistics
 import tempfile
 import time
@@ -77,7 +78,7 @@ def dreamer_pixels(folder: Path) -> None:
 
 def repeat(folder: Path, name: str, count: int) -> None:
     for i in range(1, count):
-        os.link(folder / name.format(0), folder / name.format(i))
+        shutil.copy(folder / name.format(0), folder / name.format(i))
 
 
 def ogbench_pixels(folder: Path) -> None:

@@ -13,9 +13,8 @@ import torch
 
 from gpubuf import checkpoint, preview
 from gpubuf.buffer import Buffer
-from gpubuf.datasets.catalog import FORMATS
 from gpubuf.datasets.dataset import Dataset
-from gpubuf.datasets.fitting import field_for
+from gpubuf.datasets.formats import FORMATS
 from gpubuf.fields import AnyField, Image
 from gpubuf.memory import size_text
 from gpubuf.summary import counted, episodes_of, spread
@@ -41,13 +40,13 @@ class Subject:
 
 
 def open_dataset(args: argparse.Namespace) -> Subject:
-    dataset = Dataset(args.path, args.format, args.keys)
-    names = dataset.names()
-    specs = dataset.specs(names.values())
-    others = [name for name in dataset.available if name not in names]
+    dataset = Dataset(args.path, format=args.format, keys=args.keys)
+    names = dataset.delivered
+    fields = dataset.fields(names.values())
+    others = [name for name in dataset.names.available if name not in names]
     return Subject(
-        f"{dataset.format}, {counted(len(dataset.files), 'file')}",
-        {name: field_for(specs[name]) for name in names},
+        f"{dataset.format}, {counted(dataset.file_count, 'file')}",
+        {name: fields[name] for name in names},
         dataset.lengths,
         lambda keys, chosen: dataset.episodes({key: key for key in keys}, chosen),
         {"other keys": ", ".join(others)} if others else {},

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpubuf.datasets.columns import require
+from gpubuf.datasets.containers.errors import require
 
 SMALLEST_SIDE = 128  # frames are enlarged by a whole factor until they reach this
 SHEET_FRAMES, SHEET_COLUMNS = 32, 8

@@ -73,7 +73,9 @@ class ReplayBuffer:
 
     def load_trajectory(self, path: str | os.PathLike[str]) -> None:
         """Load demonstrations from a STORM pickle, in place of any earlier ones."""
-        self.demonstrations = read(path, format="storm", like=self.buffer, store=self.buffer.store)
+        self.demonstrations = read(
+            path, format="storm_aligned", like=self.buffer, store=self.buffer.store
+        )
         self.external_buffer_length = len(self.demonstrations)
         self._samplers = {key: s for key, s in self._samplers.items() if key[0] == "online"}
 

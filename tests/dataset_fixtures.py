@@ -1,14 +1,14 @@
 """Seeded rollouts, and writers that store them as each format's own program does."""
 
 import json
-import os
 import pickle
 from dataclasses import dataclass
-from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+
+from gpubuf import FormatError, read_episodes
 
 GAMMA = 0.9
 
@@ -83,10 +83,13 @@ def assert_episodes(got, wanted):
             np.testing.assert_array_equal(ours[key], theirs[key], err_msg=key, strict=True)
 
 
-def real_file(name):
-    if "GPUBUF_DATA" not in os.environ:
-        pytest.skip("GPUBUF_DATA does not name a folder of real datasets")
-    return Path(os.environ["GPUBUF_DATA"]) / name
+def stored(buffer):
+    return {key: values.cpu().numpy() for key, values in buffer.steps().items()}
+
+
+def refused(path, pattern, **options):
+    with pytest.raises(FormatError, match=pattern):
+        list(read_episodes(path, **options))
 
 
 def save_hdf5(path, arrays, **options):
@@ -139,12 +142,26 @@ def storm_arrays(rows=20, done=(), seed=0):
     }
 
 
+def arrivals(rollout):
+    """Each observation but the first, with the action and results that led to it."""
+    rows = {"obs": rollout.obs[1:], "action": rollout.action, "reward": rollout.reward}
+    return rows | {"done": rollout.last(rollout.terminated)}
+
+
+def from_second(rollout):
+    return Rollout(rollout.obs[1:], rollout.action[1:], rollout.reward[1:], rollout.terminated)
+
+
 def write_storm(folder, episodes, protocol=4):
-    flat = joined(map(transitions, episodes))
-    names = {"obs": "observations", "action": "actions", "reward": "rewards", "done": "terminals"}
     path = folder / "demo.pkl"
-    path.write_bytes(pickle.dumps({k: flat[key] for k, key in names.items()}, protocol))
+    path.write_bytes(pickle.dumps(joined(map(arrivals, episodes)), protocol))
     return path
+
+
+def write_native(folder, episodes):
+    for index, rollout in enumerate(episodes):
+        np.savez(folder / f"episode_{index}_{len(rollout)}.npz", **expected(rollout))
+    return folder
 
 
 def write_exorl(folder, episodes, stack=0, extra=lambda rollout: {}):
@@ -252,6 +269,17 @@ def write_robomimic(folder, episodes, drop=()):
     return write_groups(folder / "low_dim.hdf5", "data/demo_", episodes, arrays)
 
 
+def write_libero(folder, episodes):
+    def arrays(r):
+        demo = {"obs/ee_pos": r.obs[1:], "robot_states": r.obs[1:], "states": r.obs[:-1]}
+        return demo | {"actions": r.action, "rewards": r.reward, "dones": r.last(r.terminated) * 1}
+
+    path = write_groups(folder / "task_demo.hdf5", "data/demo_", episodes, arrays)
+    with h5py.File(path, "a") as file:
+        file["data"].attrs["bddl_file_name"] = "task.bddl"
+    return path
+
+
 def write_maniskill(folder, episodes, drop=()):
     def arrays(r):
         trajectory = {"obs": r.obs, "env_states/actors/cube": r.obs, "success": r.last()}
@@ -299,6 +327,7 @@ def write_minari(folder, episodes, form="hdf5", space=None, observe=None, **opti
 
 # Name: format, writer. Each of these keeps the final observation.
 WRITERS = {
+    "gpubuf": ("gpubuf", write_native),
     "exorl": ("exorl", write_exorl),
     "vd4rl": ("vd4rl", write_vd4rl),
     "macaw": ("macaw", write_macaw),

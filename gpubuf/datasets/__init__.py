@@ -1,11 +1,15 @@
 """Readers for demonstration and offline datasets.
 
-Containers (`npz`, `hdf5`, `pickles`, `arrow`) list a file's arrays as lazy `columns`. A module for
-each format describes those as runs of episodes, which `align` turns into steps. `catalog`
-recognises files, `stream` reads them in blocks, and `dataset` and `loading` are the two fronts.
+Data passes through three layers:
+
+- `containers` open a kind of file, and list its arrays as lazy columns.
+- `formats` say what one program's columns mean, as runs of episodes.
+- `align` turns a run's rows into gpubuf's steps, in the same way for every format.
+
+`sources` picks the container and the format, `dataset` streams the chosen episodes in blocks, and
+`reading` has the two public functions.
 """
 
-from gpubuf.datasets.dataset import read_episodes
-from gpubuf.datasets.loading import read
+from gpubuf.datasets.reading import read, read_episodes
 
 __all__ = ["read", "read_episodes"]

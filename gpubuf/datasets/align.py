@@ -1,35 +1,27 @@
 """The one place where a file's rows become gpubuf's steps.
 
-A format module only describes its rows, as a `Run`. Step t then holds an observation, the action
-taken from it and what that produced; an episode's final observation is a step of its own.
+A format only describes its rows, as a `Run`. Step t then holds an observation, the action taken
+from it and what that produced; an episode's final observation is a step of its own.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpubuf.datasets.columns import Column, File
-from gpubuf.datasets.table import Columns, check_numeric, check_rows
-from gpubuf.errors import FormatError
-from gpubuf.fields import observation_name, squeezed
+from gpubuf.datasets.containers.column import Column, Columns, Read
+from gpubuf.fields import AnyField
 
 Steps = dict[str, np.ndarray]
 
 FLAGS = ("terminated", "truncated", "is_first", "is_last")
 
 
-def name_observations(columns: Columns) -> Columns:
-    """A single observation is "obs". Several keep their names, unless those mean something else."""
-    if len(columns) == 1:
-        return {"obs": next(iter(columns.values()))}
-    return {observation_name(key): column for key, column in columns.items()}
-
-
-@dataclass(slots=True)
+@dataclass
 class Run:
-    """Whole episodes that lie end to end in a file, or in files that continue one another."""
+    """Whole episodes that lie in the same arrays."""
 
     where: str  # for messages
     lengths: np.ndarray  # rows of observations in each episode
@@ -38,131 +30,108 @@ class Run:
     extras: Columns  # read only on request
     terminated: np.ndarray | None = None  # bool, as many rows as the action
     truncated: np.ndarray | None = None
+    _: KW_ONLY
     # Where an episode's final observation is: its last row; the last row of `successors`, the
-    # observations after each action; or lost. "verbatim" never adds a row.
+    # observations after each action; or lost. With "verbatim", rows are steps already.
     final: Literal["row", "successor", "lost", "verbatim"] = "row"
     successors: Columns = field(default_factory=dict)
     late: Collection[str] = ()  # stored one row later, with the observation that they led to
     backwards: bool = False  # each episode is stored last step first
-    layout: Literal["HWC", "CHW"] | None = None  # of pixels, where the format fixes it
-    typed: bool = False  # the file declares its dtypes, so float images are meant
-    steps: np.ndarray = field(init=False)  # of each episode, once aligned
-    starts: np.ndarray = field(init=False)  # each episode's first row, then the total
+    offsets: np.ndarray | None = None  # each episode's first row, unless they lie end to end
+    layout: Literal["HWC", "CHW"] = "HWC"  # of frames whose shape leaves it open
+    declared: Mapping[str, AnyField] = field(default_factory=dict)  # fields that need no guess
+    left_out: Mapping[str, str] = field(default_factory=dict)  # unreadable observations, and why
+    splits: Collection[str] = ()  # those that its episodes belong to
+    tasks: Sequence[str] | None = None  # the texts that "task_index" counts
 
-    def __post_init__(self) -> None:
-        if not self.observations:
-            raise FormatError(f"{self.where}: holds no observations")
-        self.starts = np.zeros(len(self.lengths) + 1, np.int64)
-        self.lengths.cumsum(out=self.starts[1:])
-        self.steps = self.lengths
-        if self.final == "successor":
-            self.steps = self.lengths + 1
-        elif self.final == "lost" and self.terminated is not None:
-            # After a termination the last observation is repeated: nothing bootstraps from it.
-            self.steps = self.lengths + self.terminated[self.starts[1:] - 1]
-
-    @property
+    @cached_property
     def columns(self) -> Columns:
         usual = self.observations | self.results
         return usual | {name: column for name, column in self.extras.items() if name not in usual}
 
-    def check(self, name: str, column: Column) -> None:
-        """Refuse a column that cannot be aligned with the actions."""
-        rows, actions = int(self.starts[-1]), len(next(iter(self.results.values())))
-        check_numeric(self.where, name, column)
-        if name not in self.observations:
-            check_rows(self.where, name, column, actions, rows)
-            return
-        check_rows(self.where, name, column, rows)
-        if self.final == "successor":
-            after = self.successors.get(name)
-            if after is None or squeezed(after.shape) != squeezed(column.shape):
-                raise FormatError(f"{self.where}: {name!r} has no next observation of its shape")
-            check_rows(self.where, f"next {name}", after, rows)
-            check_numeric(self.where, f"next {name}", after)
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths if self.offsets is None else self.offsets
 
+    @cached_property
+    def rows(self) -> int:
+        return int((self.starts + self.lengths).max())
 
-@dataclass(slots=True)
-class Span:
-    """Episodes `first` to `last` (exclusive) of a run."""
-
-    run: Run
-    first: int
-    last: int
-
-    @property
-    def steps(self) -> np.ndarray:
-        return self.run.steps[self.first : self.last]
-
-    @property
-    def rows(self) -> tuple[int, int]:
-        return int(self.run.starts[self.first]), int(self.run.starts[self.last])
-
-    @property
+    @cached_property
     def closing(self) -> np.ndarray:
         """Bool `[episodes]`: whether the last step is a final observation, with no action."""
-        return (self.steps > self.run.lengths[self.first : self.last]) | (self.run.final == "row")
+        if self.final in ("row", "successor"):
+            return np.ones(len(self.lengths), bool)
+        last_rows = self.starts + self.lengths - 1
+        terminated, truncated = (at(f, last_rows) for f in (self.terminated, self.truncated))
+        # After a termination a lost observation is the last one again: nothing bootstraps from it.
+        return terminated if self.final == "lost" else ~(terminated | truncated)
 
-    @property
-    def files(self) -> set[File]:
-        action = next(iter(self.run.results.values()))
-        start, stop = self.rows
-        return {piece.file for piece in action.between(start, min(stop, len(action)))}
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """Of each episode, once aligned."""
+        return self.lengths + (self.closing if self.final in ("successor", "lost") else 0)
 
 
-def align(span: Span, out: Steps) -> None:
-    """Read a span into `out`, whose arrays are `[steps, ...]`; those of `FLAGS` start out False.
+class Unopened(NamedTuple):
+    """An episode that the metadata lists. Its files are needed only if it is chosen."""
 
-    Rows are read to the front of each array and moved in place, so that an episode of any size
-    needs no second copy.
+    open: Callable[[], Run]
+    splits: Collection[str] = ()
+    number: int | None = None  # by default, its place among the episodes
+
+
+def at(flags: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    return np.zeros(len(rows), bool) if flags is None else flags[rows]
+
+
+def align(
+    run: Run,
+    episodes: np.ndarray,
+    times: np.ndarray,
+    out: Steps,
+    prepare: Callable[[str, Column], Column],
+) -> Iterator[list[Read]]:
+    """Write the flags of some steps, and plan the reads of each other field.
+
+    Args:
+        episodes, times: `[steps]`, each step's episode in the run and its place in that episode.
+        out: zeroed arrays `[steps, ...]`, with those of `FLAGS`.
+        prepare: gives a named column the dtype and size that `out` has for it.
     """
-    run, steps, closing, (start, stop) = span.run, span.steps, span.closing, span.rows
-    ends = steps.cumsum() - 1
-    finals = ends[closing]
-    moved, sources = _moves(span, ends)
-    columns = run.columns
-    flags = {"terminated": run.terminated, "truncated": run.truncated}
-    for name, array in out.items():
-        source = flags.get(name) if name in FLAGS else columns[name]
-        if source is None:
-            continue
-        rows = min(stop, len(source)) - start
-        if isinstance(source, Column):
-            source.read_into(array[:rows], start)
-        else:
-            array[:rows] = source[start:stop]
-        if name in run.late:
-            array[:-1] = array[1:]
-        if sources is not None:
-            array[moved:] = array[sources]
-        if name in run.observations:
-            if run.final == "successor":
-                array[finals] = _final_observations(span, name).reshape(-1, *array.shape[1:])
-        elif name in FLAGS or name in run.results or name in run.late or rows < len(array):
-            array[finals] = 0
+    lengths, closing = run.lengths[episodes], run.closing[episodes]
+    left = run.steps[episodes] - 1 - times
+    held = np.minimum(times, lengths - 1)
+    rows = run.starts[episodes] + (lengths - 1 - held if run.backwards else held)
+    is_final = (left == 0) & closing
+    every = np.arange(len(times))
+    acted = every if run.final == "verbatim" else np.flatnonzero(~is_final)
 
-    out["is_first"][ends - steps + 1] = True
-    out["is_last"][ends] = True
+    def result_rows(name: str) -> np.ndarray:
+        return rows[acted] + (name in run.late)
+
+    out["is_first"][:], out["is_last"][:] = times == 0, left == 0
+    out["terminated"][acted] = at(run.terminated, result_rows("terminated"))
+    out["truncated"][acted] = at(run.truncated, result_rows("truncated"))
     # An episode that stops without terminating was cut short, whether or not the file says so.
-    last_actions = (ends - closing)[steps > closing]
-    out["truncated"][last_actions] |= ~out["terminated"][last_actions]
+    out["truncated"] |= (left == closing) & ~out["terminated"]
+
+    for name, array in out.items():
+        if name in FLAGS:
+            continue
+        column = prepare(name, run.columns[name])
+        if name in run.successors:
+            finals = np.flatnonzero(is_final)
+            yield list(column.reads(rows[acted], array, acted))
+            yield list(prepare(name, run.successors[name]).reads(rows[finals], array, finals))
+        elif name in run.observations:
+            yield list(column.reads(rows, array, every))
+        elif name in run.results or name in run.late or not has_final_row(run, column):
+            yield list(column.reads(result_rows(name), array, acted))
+        else:
+            yield list(column.reads(rows + times - held, array, every))
 
 
-def _moves(span: Span, ends: np.ndarray) -> tuple[int, np.ndarray | None]:
-    """The first step that is not at its own row, and the row of each step from there on."""
-    run, steps, (start, stop) = span.run, span.steps, span.rows
-    if not run.backwards and ends[-1] + 1 == stop - start:
-        return 0, None
-    lengths = run.lengths[span.first : span.last]
-    last_row = np.repeat(lengths - 1, steps)
-    within = np.minimum(np.arange(ends[-1] + 1) - np.repeat(ends - steps + 1, steps), last_row)
-    sources = np.repeat(run.starts[span.first : span.last] - start, steps)
-    sources += last_row - within if run.backwards else within
-    moved = 0 if run.backwards else int(lengths[0])
-    return moved, sources[moved:]
-
-
-def _final_observations(span: Span, name: str) -> np.ndarray:
-    starts = span.run.starts[span.first : span.last + 1]
-    rows = starts[:-1] if span.run.backwards else starts[1:] - 1
-    return span.run.successors[name].read(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+def has_final_row(run: Run, extra: Column) -> bool:
+    """Whether an extra goes with the observations, and so has a value for the final one."""
+    return len(extra) == run.rows + (run.final != "row")

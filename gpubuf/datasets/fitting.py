@@ -1,4 +1,4 @@
-"""Turning a file's arrays into a buffer's fields."""
+"""Fitting a dataset's fields to those of another buffer: `like=` and `fill=`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,19 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpubuf.datasets.columns import NUMERIC
-from gpubuf.datasets.dataset import not_bytes
-from gpubuf.datasets.stream import Spec
+from gpubuf.datasets.casting import as_numpy, exactly, host_dtype
+from gpubuf.datasets.containers.column import NUMERIC
+from gpubuf.datasets.containers.errors import Refusal, blaming
+from gpubuf.datasets.frames import not_bytes
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField, Field, Image, squeezed
-from gpubuf_kernels.arrays import NUMPY_DTYPES, TORCH_DTYPES
-
-
-def field_for(spec: Spec) -> AnyField:
-    """The field that holds a column as it is."""
-    if spec.layout:
-        return Image(spec.shape, layout=spec.layout)
-    return Field(spec.shape, TORCH_DTYPES[spec.dtype])
 
 
 def field_like(field: AnyField) -> AnyField:
@@ -30,50 +23,42 @@ def field_like(field: AnyField) -> AnyField:
     return replace(field, max_bytes=None) if isinstance(field, Image) else field
 
 
-def exactly(values: np.ndarray, field: AnyField) -> np.ndarray | None:
-    """`values` in a dtype that the field accepts, or None if that would change them."""
-    if field.dtype.is_floating_point:
-        return values
-    with np.errstate(invalid="ignore"):
-        cast = values.astype(NUMPY_DTYPES[field.dtype], copy=False)
-    return cast if cast is values or np.array_equal(cast, values) else None
-
-
 def fitter(
-    where: str, name: str, spec: Spec, field: AnyField
+    where: str, name: str, found: AnyField, wanted: AnyField
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from `[N, *spec.shape]` to what `field` takes. Refuses what cannot fit."""
-    axes = list(range(len(spec.shape)))
-    if isinstance(field, Image):
-        if spec.dtype != np.uint8:
-            raise not_bytes(where, name, spec.dtype)
-        if spec.layout:
-            axes = [spec.layout.index(axis) for axis in field.layout]
-    shape = tuple(spec.shape[axis] for axis in axes)
-    if squeezed(shape) != squeezed(field.shape):
+    """A function from `[N, *found.shape]` to what `wanted` takes. Refuses what cannot fit."""
+    axes = list(range(len(found.shape)))
+    if isinstance(wanted, Image):
+        if found.dtype is not torch.uint8:
+            raise not_bytes(where, name, host_dtype(found.dtype))
+        if isinstance(found, Image):
+            axes = [found.layout.index(axis) for axis in wanted.layout]
+    shape = tuple(found.shape[axis] for axis in axes)
+    if squeezed(shape) != squeezed(wanted.shape):
         raise FormatError(
-            f"{where}: {name!r} has steps of shape {shape}, but the buffer's have {field.shape}"
+            f"{where}: {name!r} has steps of shape {shape}, but the buffer's have {wanted.shape}"
+            + "; size= resizes frames" * isinstance(found, Image)
         )
 
     def fit(values: np.ndarray) -> np.ndarray:
         values = values.transpose(0, *(axis + 1 for axis in axes))
-        cast = exactly(values.reshape(len(values), *field.shape), field)
-        if cast is None:
-            raise FormatError(f"{where}: {name!r} has values that {field.dtype} cannot hold")
-        return cast
+        with blaming(f"{where}, {name!r}"):
+            return exactly(values.reshape(len(values), *wanted.shape), wanted.dtype)
 
     return fit
 
 
 def constant(name: str, value: Any, field: AnyField | None) -> tuple[np.ndarray, AnyField]:
     """A value of `fill` as one step of its field. Without a field, one is made to fit."""
-    array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    array = as_numpy(value)
     if array.dtype.kind not in NUMERIC:
         raise TypeError(f"fill[{name!r}] must be a number or an array, not {value!r}")
     if field is None:
         single = name in ("reward", "discount") or array.dtype == np.float64
-        field = field_for(Spec(array.shape, np.dtype("f4") if single else array.dtype))
-    cast = exactly(array, field)
-    if cast is None or array.shape not in ((), field.shape):
-        raise ValueError(f"fill[{name!r}] = {value!r} does not fit {field}")
-    return np.broadcast_to(cast, field.shape), field
+        field = Field(array.shape, torch.float32 if single else array.dtype)  # type: ignore[arg-type]
+    try:
+        if array.shape in ((), field.shape):
+            return np.broadcast_to(exactly(array, field.dtype), field.shape), field
+    except Refusal:
+        pass
+    raise ValueError(f"fill[{name!r}] = {value!r} does not fit {field}")

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import pickle
+from functools import partial
 
 import h5py
 import numpy as np
@@ -9,8 +11,10 @@ import pytest
 
 import dataset_fixtures as fx
 from dataset_fixtures import assert_episodes, expected, rollouts
-from gpubuf import FormatError
-from gpubuf.datasets import hdf5, read_episodes, stream
+from gpubuf import FormatError, read
+from gpubuf.datasets import blocks, read_episodes
+from gpubuf.datasets.align import FLAGS
+from gpubuf.datasets.containers import hdf5
 from gpubuf.datasets.dataset import Dataset
 
 TWELVE = (5, 1, 7, 4, 2, 3, 1, 1, 6, 2, 3, 4)  # more than ten, so that lexical order is wrong
@@ -26,9 +30,13 @@ def test_steps_in_order_whatever_the_blocks_and_shard(tmp_path, monkeypatch, nam
     path, wanted = write(tmp_path, truth), [expected(rollout) for rollout in truth]
     assert Dataset(path).format == format
     assert_episodes(read_episodes(path), wanted)
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 900)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 900)
     assert_episodes(read_episodes(path, format=format), wanted)
     assert_episodes(read_episodes(path, shard=(1, 3)), wanted[1::3])
+    assert_episodes(read_episodes(path, episodes=[10, 2, 3, 2]), [wanted[i] for i in (10, 2, 3, 2)])
+    for size in (1, 500):  # these blocks end inside episodes
+        monkeypatch.setattr(blocks, "BLOCK_BYTES", size)
+        assert_episodes([fx.stored(read(path))], [fx.joined(wanted)])
 
 
 @pytest.mark.parametrize(
@@ -45,9 +53,31 @@ def test_exorl_unstacks_frames(tmp_path):
     assert_episodes(read_episodes(fx.write_exorl(tmp_path, truth, stack=3)), map(expected, truth))
 
 
-def test_exorl_warns_of_channels_that_are_no_stack(tmp_path):
-    with pytest.warns(UserWarning, match="not a stack"):
-        list(read_episodes(fx.write_exorl(tmp_path, rollouts(frame=(6, 8, 8)))))
+@pytest.mark.parametrize(
+    ("frame", "layout"),
+    [((84, 84, 3), "HWC"), ((84, 84, 9), "HWC"), ((84, 84, 1), "HWC"), ((6, 16, 16), "CHW")],
+)
+def test_exorl_frames_that_are_no_stack_stay_whole(tmp_path, frame, layout):
+    truth = rollouts(frame=frame)
+    truth[0].obs[:] = 7 if layout == "HWC" else truth[0].obs  # a still picture is no stack either
+    assert_episodes(read_episodes(fx.write_exorl(tmp_path, truth)), map(expected, truth))
+    assert read(tmp_path).fields["obs"].layout == layout
+
+
+def test_exorl_cameras_that_pass_for_a_stack_at_first_are_not_cut(tmp_path):
+    truth = rollouts(frame=(6, 16, 16))
+    truth[0].obs[:] = 0
+    with pytest.raises(FormatError, match=r"npz.*no stack"):
+        list(read_episodes(fx.write_exorl(tmp_path, truth)))
+
+
+@pytest.mark.parametrize(
+    ("write", "key"), [(fx.write_exorl, "skill"), (fx.write_dreamer, "logprob")]
+)
+def test_what_chose_an_action_moves_with_it(tmp_path, write, key):
+    write(tmp_path, rollouts(), extra=lambda r: {key: fx.before(r.action)})
+    steps = fx.joined(read_episodes(tmp_path, keys=[key]))
+    np.testing.assert_array_equal(steps[key], steps["action"])
 
 
 def test_exorl_keeps_physics_wide_rewards_and_a_real_discount(tmp_path):
@@ -95,9 +125,8 @@ def test_hdf5_chunks_that_straddle_blocks(tmp_path, monkeypatch, chunks, filters
         frames = file.pop("observation")[:]
         options = {"compression": "gzip", "chunks": chunks} | filters
         file.create_dataset("observation", data=frames, **options)
-    monkeypatch.setattr(hdf5, "SMALL_BYTES", 0)
-    monkeypatch.setattr(hdf5, "WINDOW_BYTES", window)
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(hdf5, "CACHE_BYTES", window)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2000)
     assert_episodes(read_episodes(path), map(expected, truth))
 
 
@@ -159,6 +188,137 @@ def test_dreamerv3_from_2023_with_junk_rows_repeats_and_an_open_episode(tmp_path
     assert_episodes(read_episodes(tmp_path), [expected(wanted)])
 
 
+def test_dreamerv3_from_2024_keeps_its_latents_apart(tmp_path):
+    truth = rollouts()
+    flat = fx.dreamerv3_stream(truth)
+    flat |= {"deter": flat["dyn/deter"], "stoch": flat.pop("dyn/deter")}
+    np.savez(tmp_path / fx.chunk_name(0, 0, 0, 21), **flat)
+    assert_episodes(read_episodes(tmp_path), map(expected, truth))
+    assert fx.joined(read_episodes(tmp_path, keys=["deter"]))["deter"][:, 0].tolist() == [
+        *range(21)
+    ]
+
+
+def test_storm_actions_move_back_to_the_frame_they_were_taken_from(tmp_path):
+    truth = rollouts((5, 4), terminate=True)
+    arrays = fx.joined(map(fx.arrivals, truth))
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(arrays | {"life_loss": arrays["action"]}))
+    wanted = [expected(fx.from_second(rollout)) for rollout in truth]
+    assert_episodes(read_episodes(tmp_path), wanted)
+    steps = fx.joined(read_episodes(tmp_path, keys=["life_loss"]))
+    np.testing.assert_array_equal(steps["life_loss"], steps["action"])
+
+
+def test_a_pickle_with_next_observations_is_aligned_already(tmp_path):
+    truth = rollouts((3, 4), terminate=False)
+    flat = fx.joined(map(fx.transitions, truth))
+    names = {"obs": "observations", "next_obs": "next_observations", "action": "actions"}
+    names |= {"reward": "rewards", "done": "timeouts", "truncated": "timeouts"}
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({k: flat[key] for k, key in names.items()}))
+    assert_episodes(read_episodes(tmp_path), [expected(r, final=False) for r in truth])
+
+
+def point(*moves):
+    """A point that starts at 0 and is moved by each action."""
+    action = np.float32(moves)[:, None]
+    return fx.Rollout(fx.before(action).cumsum(0), action, action[:, 0], True)
+
+
+def test_libero_records_observations_after_the_action(tmp_path):
+    path = fx.write_libero(tmp_path, [point(1, 10, 100)])
+    (episode,) = read_episodes(path, keys=["obs", "states", "robot_states"])
+    assert Dataset(path).format == "libero"
+    assert episode["obs"][:, 0].tolist() == episode["robot_states"][:, 0].tolist() == [1, 11, 111]
+    assert episode["action"][:, 0].tolist() == episode["reward"].tolist() == [10, 100, 0]
+    assert episode["states"][:2, 0].tolist() == [1, 11]
+    assert episode["terminated"].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("observed", [True, False])
+def test_isaac_lab_records_states_after_the_action(tmp_path, observed):
+    def arrays(r):
+        demo = {
+            "actions": r.action,
+            "states/robot/x": r.obs[1:],
+            "initial_state/robot/x": r.obs[:1],
+        }
+        return demo | ({"obs/x": r.obs[:-1]} if observed else {})
+
+    path = fx.write_groups(tmp_path / "a.hdf5", "data/demo_", [point(1, 10, 100)], arrays)
+    (episode,) = read_episodes(path, keys=["states", "obs"] if observed else None)
+    assert episode["obs"][:, 0].tolist() == [0, 1, 11, 111][: 4 - observed]
+    assert episode["action"][:3, 0].tolist() == [1, 10, 100]
+    if observed:
+        assert episode["states/robot/x"][:, 0].tolist() == [0, 1, 11]
+
+
+def test_robomimic_time_limits_in_dones_are_told_by_sparse_rewards(tmp_path):
+    def arrays(r):
+        return {"obs": r.obs[:-1], "next_obs": r.obs[1:], "actions": r.action,
+                "rewards": r.reward, "dones": r.last()}  # fmt: skip
+
+    truth = [dataclasses.replace(r, reward=np.float32(r.last(r.terminated))) for r in rollouts()]
+    path = fx.write_groups(tmp_path / "a.h5", "data/demo_", truth, arrays)
+    assert_episodes(read_episodes(path), map(expected, truth))
+
+
+def test_maniskill2_ends_at_success(tmp_path):
+    def arrays(r):
+        return {"env_states": r.obs, "actions": r.action, "success": r.last(r.terminated)}
+
+    path = fx.write_groups(tmp_path / "trajectory.h5", "traj_", rollouts(), arrays)
+    assert_episodes(read_episodes(path), [fx.without(expected(r), "reward") for r in rollouts()])
+
+
+@pytest.mark.parametrize("key", ["truncations", "truncated", "timeout"])
+def test_d4rl_time_limits_under_other_names(tmp_path, key):
+    truth = rollouts(terminate=False)
+    arrays = fx.without(fx.joined(map(fx.transitions, truth)), "next_observations")
+    path = fx.save_hdf5(tmp_path / "a.hdf5", {key: arrays.pop("timeouts")} | arrays)
+    assert_episodes(read_episodes(path), [expected(r, final=False) for r in truth])
+
+
+def test_d4rl_files_that_were_joined_at_an_unflagged_tail(tmp_path):
+    truth = rollouts(terminate=False)
+    arrays = fx.joined(map(fx.transitions, truth))
+    arrays["timeouts"][12] = False
+    assert_episodes(read_episodes(fx.save_hdf5(tmp_path / "a.h5", arrays)), map(expected, truth))
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("task", [False, True])
+def test_ogbench_as_saved_from_its_loader(tmp_path, compact, task):
+    def loaded(r):
+        rows = {"observations": r.obs[:-1], "actions": r.action, "terminals": r.last()}
+        rows |= {"rewards": r.reward, "masks": ~r.last(r.terminated)} if task else {}
+        if not compact:
+            return rows | {"next_observations": r.obs[1:]}
+        rows = {key: fx.after(values, 1) for key, values in rows.items()}
+        return rows | {"observations": r.obs, "valids": ~fx.before(r.last())}
+
+    truth = rollouts(terminate=task)
+    np.savez(tmp_path / "a.npz", **fx.joined(map(loaded, truth)))
+    wanted = [fx.without(expected(r), *([] if task else ["reward"])) for r in truth]
+    assert_episodes(read_episodes(tmp_path), wanted)
+
+
+@pytest.mark.parametrize("name", [*fx.WRITERS, "lost"])
+def test_saved_episodes_come_back_unchanged(tmp_path, tmp_path_factory, name):
+    write = (
+        partial(fx.write_d4rl, drop=["next_observations"])
+        if name == "lost"
+        else fx.WRITERS[name][1]
+    )
+    episodes = list(read_episodes(write(tmp_path_factory.mktemp("source"), rollouts())))
+    for index, episode in enumerate(episodes):
+        episode |= {
+            "discount": episode["reward"] / 2,
+            "image": np.ones((len(episode["obs"]), 5, 5, 3)),
+        }
+        np.savez(tmp_path / f"20210101T00000{index}-ab-5.npz", **episode)
+    assert_episodes(read_episodes(tmp_path), episodes)
+
+
 def test_d4rl_without_timeouts_finds_them_in_next_observations(tmp_path):
     truth = rollouts(TWELVE)
     assert_episodes(
@@ -184,7 +344,7 @@ def test_robomimic_is_never_split_at_dones(tmp_path):
         fx.write_groups(tmp_path / "a.h5", "data/demo_", rollouts([5]), arrays)
     )
     assert episode["terminated"].tolist() == [0, 1, 1, 0, 0]
-    assert episode.keys() - stream.FLAGS == {"eef", "arm/qpos", "obs/reward", "action"}
+    assert episode.keys() - {*FLAGS} == {"eef", "arm/qpos", "obs/reward", "action"}
 
 
 def test_maniskill_states_stand_in_for_observations(tmp_path):
@@ -195,7 +355,7 @@ def test_maniskill_states_stand_in_for_observations(tmp_path):
 
 
 def test_ogbench_ends_at_time_limits_and_has_no_reward(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 900)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 900)
     truth = rollouts(TWELVE, terminate=False)
     wanted = [fx.without(expected(rollout), "reward") for rollout in truth]
     assert_episodes(read_episodes(fx.write_ogbench(tmp_path, truth)), wanted)

@@ -8,23 +8,20 @@ import sys
 import h5py
 import numpy as np
 import pytest
+import torch
 
 import dataset_fixtures as fx
-from dataset_fixtures import assert_episodes, expected, rollouts
-from gpubuf import FormatError
+from dataset_fixtures import assert_episodes, expected, refused, rollouts
+from gpubuf import Field, FormatError, read
 from gpubuf.datasets import read_episodes
-from gpubuf.datasets.catalog import find_files
+from gpubuf.datasets.sources import find_files
 
 ALL = {name: write for name, (_, write) in fx.WRITERS.items()} | {
     "storm": fx.write_storm,
     "storm-5": lambda folder, episodes: fx.write_storm(folder, episodes, 5),
     "ogbench": fx.write_ogbench,
+    "libero": fx.write_libero,
 }
-
-
-def refused(path, pattern, **options):
-    with pytest.raises(FormatError, match=pattern):
-        list(read_episodes(path, **options))
 
 
 def flat(truth):
@@ -83,7 +80,7 @@ def test_missing_empty_unknown_and_mixed(tmp_path):
     [
         (lambda a: {key: values[:0] for key, values in a.items()}, "is empty"),
         (lambda a: a | {"observations": a["observations"][1:]}, "ragged.*16 rows where 17"),
-        (lambda a: a | {"next_observations": a["observations"][1:]}, "ragged.*next obs"),
+        (lambda a: a | {"next_observations": a["observations"][1:]}, "ragged.*next_obs"),
         (lambda a: a | {"rewards": a["rewards"][1:]}, "ragged.*rewards"),
         (lambda a: a | {"terminals": a["rewards"]}, "'terminals' should hold only 0 and 1"),
         (lambda a: a | {"timeouts": a["actions"]}, "'timeouts' has rows of"),
@@ -142,22 +139,124 @@ def test_dreamerv3_links_in_a_loop(tmp_path):
     refused(tmp_path, "form a loop")
 
 
-def test_ogbench_as_saved_from_its_loader(tmp_path):
+def test_weak_signs_name_no_format(tmp_path):
     truth = rollouts()
-    np.savez(tmp_path / "a.npz", **flat(truth))
-    refused(tmp_path, "not one of OGBench's own")
+    np.savez(tmp_path / "a.npz", **fx.without(flat(truth), "timeouts"))
+    refused(tmp_path, "unknown format")  # its terminals could be OGBench's time limits
     assert_episodes(read_episodes(tmp_path, format="d4rl"), map(expected, truth))
+    for name in ("obs", "observation"):
+        steps = fx.without(expected(truth[0]), "terminated", "obs") | {name: truth[0].obs}
+        np.savez(tmp_path / "a.npz", **fx.without(steps, "is_first"), discount=np.ones(6))
+        refused(tmp_path, "unknown format")
+        np.savez(tmp_path / "a.npz", **fx.timesteps(truth[0], name))  # a filler row is a sign
+        assert_episodes(read_episodes(tmp_path), [expected(truth[0])])
+
+
+def test_a_torch_file_is_an_unknown_format(tmp_path):
+    torch.save({"obs": torch.ones(3)}, tmp_path / "a.pt")
+    refused(tmp_path / "a.pt", "a.pt: unknown format")
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_a_link_to_an_episode_does_not_double_it(tmp_path, link):
+    truth = rollouts()
+    getattr(tmp_path / "latest.npz", link)(find_files(fx.write_exorl(tmp_path, truth))[1])
+    for source in (tmp_path, sorted(tmp_path.iterdir())):
+        assert_episodes(read_episodes(source), map(expected, truth))
+
+
+def test_float_depth_is_a_field(tmp_path):
+    def arrays(r):
+        depth = np.full((len(r), 8, 8, 1), 0.5, np.float32)
+        return {"obs/distance_to_image_plane": depth, "obs/image_normals": depth.repeat(3, -1),
+                "actions": r.action}  # fmt: skip
+
+    fields = read(fx.write_groups(tmp_path / "a.h5", "data/demo_", rollouts(), arrays)).fields
+    assert fields["distance_to_image_plane"] == Field((8, 8, 1))
+    assert fields["image_normals"] == Field((8, 8, 3))
+
+
+def reserve(path, arrays, rows, **options):
+    """Arrays with room for `rows` more, as a recorder leaves them when it stops early."""
+    with h5py.File(path, "w") as file:
+        for key, values in arrays.items():
+            shape, chunks = (len(values) + rows, *values.shape[1:]), options.get("chunks")
+            chunks = {"chunks": (chunks, *shape[1:])} if type(chunks) is int else {}
+            chunks |= {} if values.dtype.kind == "f" else {"fillvalue": None}
+            file.create_dataset(key, shape, values.dtype, **options | chunks)[: len(values)] = (
+                values
+            )
+    return path
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"chunks": 1}, {"chunks": 5}, {"compression": "gzip"}, {"chunks": 5, "fillvalue": np.nan}],
+    ids=str,
+)
+def test_rows_that_were_reserved_and_never_written(tmp_path, options):
+    truth = rollouts((7, 5))
+    arrays = flat(truth)
+    arrays["timeouts"][-1] = False
+    with pytest.warns(UserWarning, match="last 988 of 1,000 rows"):
+        episodes = read_episodes(reserve(tmp_path / "a.h5", arrays, 988, **options))
+    assert_episodes(episodes, map(expected, truth))
+
+    r = truth[0]
+    arrays = {"traj_0/obs": r.obs, "traj_0/actions": r.action, "traj_0/rewards": r.reward}
+    path = reserve(tmp_path / "a.h5", arrays | {"traj_0/terminated": r.last()}, 988, **options)
+    with pytest.warns(UserWarning, match="last 988 of"):
+        assert_episodes(read_episodes(path), [expected(r)])
+
+
+@pytest.mark.parametrize("key", ["observations", "actions"])
+@pytest.mark.parametrize("kind", ["hole", "empty", "virtual", "external"])
+def test_an_array_with_rows_that_do_not_exist(tmp_path, key, kind):
+    arrays = flat(rollouts())
+    values = arrays.pop(key)
+    path, like = fx.save_hdf5(tmp_path / "a.h5", arrays), (values.shape, values.dtype)
+    with h5py.File(path, "a") as file:
+        if kind == "hole":
+            array = file.create_dataset(key, *like, chunks=(4, 1))
+            array[:4], array[8:] = values[:4], values[8:]
+        elif kind == "virtual":
+            layout = h5py.VirtualLayout(*like)
+            layout[:] = h5py.VirtualSource("part.data", key, values.shape)
+            file.create_virtual_dataset(key, layout)
+        else:
+            raw = [(str(tmp_path / "raw"), 0, values.nbytes)] if kind == "external" else None
+            file.create_dataset(key, *like, external=raw)
+    refused(path, f"{key}.*row [014] was never written")
+    if kind == "virtual":
+        fx.save_hdf5(tmp_path / "part.data", {key: values})
+        assert_episodes(read_episodes(path), map(expected, rollouts()))
+
+
+def test_flags_that_were_never_set_are_false(tmp_path):
+    truth = rollouts(terminate=False)
+    path = fx.save_hdf5(tmp_path / "a.h5", fx.without(flat(truth), "terminals"))
+    with h5py.File(path, "a") as file:
+        file.create_dataset("terminals", (17,), bool)
+    assert_episodes(read_episodes(path), map(expected, truth))
+
+
+def test_an_npz_that_has_lost_its_last_member_to_a_damaged_length(tmp_path):
+    (path,) = find_files(fx.write_dreamer(tmp_path, rollouts((3,)), version=1))
+    data = bytearray(path.read_bytes())
+    data[data.rindex(b"reward.npy") - 14] = 200  # the length of its comment
+    path.write_bytes(data)
+    refused(path, "list of members is damaged")
 
 
 def test_a_flipped_bit_is_noticed_in_an_array_that_is_read_in_part(tmp_path):
-    truth = rollouts(terminate=False)
+    truth = rollouts((5, 1, 7, 900), terminate=False)
     with np.load(fx.write_ogbench(tmp_path, truth)) as file:
         arrays = dict(file)
     path = tmp_path / "antmaze.npz"
     np.savez(path, **arrays)
     value = truth[0].obs[2].tobytes()
     path.write_bytes(path.read_bytes().replace(value, value[::-1]))
-    refused(path, "observations.*checksum", shard=(0, 4))
+    refused(path, "'observations': .*CRC", shard=(0, 4))
 
 
 @pytest.mark.parametrize(

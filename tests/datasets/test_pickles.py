@@ -12,11 +12,12 @@ import pytest
 
 from dataset_fixtures import joined, storm_arrays
 from gpubuf import FormatError
-from gpubuf.datasets import catalog, pickles, read_episodes
+from gpubuf.datasets import read_episodes
+from gpubuf.datasets.containers import pickles
 
 
 def assert_verbatim(path, arrays):
-    ours = joined(read_episodes(path, keys=["obs", "life_loss"]))
+    ours = joined(read_episodes(path, format="storm_aligned", keys=["obs", "life_loss"]))
     for key in ("obs", "action", "reward", "life_loss"):
         np.testing.assert_array_equal(ours[key], arrays[key])
     np.testing.assert_array_equal(ours["terminated"], arrays["done"])
@@ -63,18 +64,18 @@ def test_compressed_and_made_of_lists(tmp_path, suffix, pack):
 @pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gz"])
 @pytest.mark.parametrize("order", "CF")
 def test_long_arrays_stay_in_the_file(tmp_path, monkeypatch, protocol, pack, order):
-    monkeypatch.setattr(pickles, "LONG_COMPRESSED_BYTES", pickles.LONG_BYTES)
-    monkeypatch.setattr("gpubuf.datasets.stream.BLOCK_BYTES", 1 << 19)
+    monkeypatch.setattr("gpubuf.datasets.blocks.BLOCK_BYTES", 1 << 19)
     arrays = storm_arrays(8000, done=[2000, 4000, 6000])
     arrays["obs"] = np.asarray(arrays["obs"], order=order)
     (tmp_path / "a.pkl").write_bytes(pack(pickle.dumps(arrays, protocol)))
     assert_verbatim(tmp_path, arrays)
-    held = pickles.Pickle(tmp_path / "a.pkl").nbytes
-    assert (held < arrays["obs"].nbytes) == (order == "C")
+    assert isinstance(pickles.Pickle(tmp_path / "a.pkl").arrays["obs"], np.ndarray) == (
+        order == "F"
+    )
 
 
 def test_pickles_too_large_to_keep_are_loaded_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog, "PICKLE_BYTES", 0)
+    monkeypatch.setattr(pickles, "KEPT_BYTES", 0)
     parts = [storm_arrays(seed=seed) for seed in range(3)]
     for index, arrays in enumerate(parts):
         (tmp_path / f"{index}.pkl").write_bytes(pickle.dumps(arrays))
@@ -94,7 +95,7 @@ def test_a_pickle_that_calls_a_function_is_refused(tmp_path, protocol):
     objects = np.array([MakesAFolder()] * 3)
     np.savez(tmp_path / "b.npz", observation=objects, action=np.ones(3), discount=np.ones(3))
     with pytest.raises(FormatError, match=r"b\.npz.*Python objects"):
-        read_episodes(tmp_path / "b.npz")
+        read_episodes(tmp_path / "b.npz", format="exorl")
     assert not (tmp_path / "ran").exists()
 
 
@@ -103,7 +104,7 @@ def test_a_pickle_that_calls_a_function_is_refused(tmp_path, protocol):
     [
         (pickle.dumps([1]), "not a dict"),
         (pickle.dumps(storm_arrays()) * 2, "more data follows"),
-        (pickle.dumps({"action": [1], "reward": [1], "obs": [1]}), "no array 'done'"),
+        (pickle.dumps({"action": [1], "reward": [1], "obs": [1]}), "unknown format"),
         (pickle.dumps(storm_arrays(2) | {"obs": [[1], [1, 2]]}), "uneven rows"),
     ],
     ids=["list", "two pickles", "no done", "uneven"],

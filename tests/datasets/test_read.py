@@ -13,21 +13,18 @@ import pytest
 import torch
 
 import dataset_fixtures as fx
-from dataset_fixtures import assert_episodes, expected, rollouts
+from dataset_fixtures import assert_episodes, expected, rollouts, stored
 from gpubuf import Buffer, Field, FormatError, Image, Mix, Transitions, Windows
-from gpubuf.datasets import hdf5, read, read_episodes, stream
+from gpubuf.datasets import blocks, read, read_episodes
+from gpubuf.datasets.containers import hdf5
 
 FLAG = Field((), torch.bool)
-
-
-def stored(buffer):
-    return {key: values.cpu().numpy() for key, values in buffer.steps().items()}
 
 
 @pytest.fixture
 def exorl(tmp_path, monkeypatch):
     """A folder with pixels and physics, read in several blocks, and its steps."""
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2000)
     truth = rollouts(frame=(3, 6, 5))
     for rollout in truth:
         rollout.physics = rollout.obs[:, 0, 0] / 7
@@ -105,7 +102,7 @@ def test_storm_rows_like_storms_own_buffer(tmp_path):
     scalars = dict.fromkeys(["action", "reward", "terminated"], Field())
     like = Buffer({"obs": Image((8, 6, 3))} | scalars, 8)
     wanted = {key: np.float32(arrays[key.replace("terminated", "done")]) for key in scalars}
-    got = stored(read(tmp_path / "demo.pkl", format="storm", like=like))
+    got = stored(read(tmp_path / "demo.pkl", format="storm_aligned", like=like))
     assert_episodes([got], [wanted | {"obs": arrays["obs"]}])
 
 
@@ -140,7 +137,7 @@ def test_bad_options(exorl, fields, options, message):
 @pytest.mark.parametrize(("take", "first"), [("start", 0), ("middle", 40), ("end", 80)])
 def test_a_slice_of_a_file(tmp_path, take, first):
     (tmp_path / "demo.pkl").write_bytes(pickle.dumps(fx.storm_arrays(100)))
-    steps = stored(read(tmp_path, max_steps=20, take=take))
+    steps = stored(read(tmp_path, format="storm_aligned", max_steps=20, take=take))
     assert steps["action"].tolist() == list(range(first, first + 20))
     assert steps["is_first"].tolist() == steps["is_last"].tolist()[::-1] == [True] + 19 * [False]
 
@@ -180,7 +177,7 @@ def test_rewards_for_a_dataset_that_has_none(tmp_path):
 
 
 def test_errors_in_relabel_pass_through_and_nothing_stays_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)
     path = fx.write_d4rl(tmp_path, rollouts((5,) * 12))
     threads = set(threading.enumerate())
     with pytest.raises(ZeroDivisionError) as caught:
@@ -203,7 +200,7 @@ def test_more_files_than_can_be_open(tmp_path):
 
 def test_a_dataset_that_cannot_fit_is_refused_unread(tmp_path, monkeypatch):
     rows = 100_000
-    arrays = {"actions": np.zeros(rows), "terminals": np.arange(rows) % 10 == 9}
+    arrays = {"actions": np.ones(rows), "terminals": np.arange(rows) % 10 == 9}
     path = fx.save_hdf5(tmp_path / "huge.hdf5", arrays)
     with h5py.File(path, "a") as file:  # 5 TB that were never written take no space
         file.create_dataset("observations", (rows, 4096, 4096, 3), "u1", chunks=(1, 256, 256, 3))
@@ -217,7 +214,7 @@ def test_a_dataset_that_cannot_fit_is_refused_unread(tmp_path, monkeypatch):
 @pytest.mark.parametrize("write", [fx.write_ogbench, fx.write_d4rl, fx.write_robomimic])
 @pytest.mark.parametrize("lengths", [(20,) * 60, (600, 600)], ids=["short", "long"])
 def test_memory_stays_within_a_few_blocks_or_one_episode(tmp_path, monkeypatch, write, lengths):
-    monkeypatch.setattr(stream, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 20)
     truth = rollouts(lengths, frame=(1, 1, 1))
     for rollout in truth:
         rollout.obs = np.broadcast_to(rollout.obs, (len(rollout.obs), 64, 64, 3))
@@ -237,6 +234,42 @@ def test_float_frames_fit_a_float_field(tmp_path):
     assert len(read(tmp_path, like=Buffer({"obs": Field((8, 6, 3))}, 8))) == 20
     with pytest.raises(FormatError, match=r"demo\.pkl.*float32 pixels"):
         read(tmp_path, like=Buffer({"obs": Image((8, 6, 3))}, 8))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "options"),
+    [
+        ("rewards", 1e300, {}),
+        ("observations", 1e300, {"like": {"obs": Field((3,))}}),
+        ("observations", -1e5, {"like": {"obs": Field((3,), torch.float16)}}),
+        ("observations", 3.4e38, {"like": {"obs": Field((3,), torch.bfloat16)}}),
+        ("actions", 1, {"relabel": lambda episode: np.full(len(episode["obs"]), 1e300)}),
+        ("actions", 1, {"fill": {"scale": 1e300}}),
+    ],
+)
+def test_values_that_would_overflow_are_refused(tmp_path, key, value, options):
+    arrays = fx.without(fx.joined(map(fx.transitions, rollouts())), "next_observations")
+    arrays[key] = arrays[key].astype(float)
+    arrays[key][3] = value
+    options = {k: Buffer(v, 8) if k == "like" else v for k, v in options.items()}
+    with pytest.raises(ValueError, match=r"cannot hold|does not fit"):
+        read(fx.save_hdf5(tmp_path / "a.h5", arrays), **options)
+
+
+def test_stored_infinities_stay(tmp_path):
+    arrays = fx.joined(map(fx.transitions, rollouts((2,)))) | {"rewards": [np.inf, np.nan]}
+    rewards = stored(read(path=fx.save_hdf5(tmp_path / "a.h5", arrays)))["reward"]
+    np.testing.assert_array_equal(rewards, [np.inf, np.nan, 0])
+
+
+def test_a_shard_takes_no_more_reads_than_the_whole(tmp_path, monkeypatch):
+    path = fx.write_d4rl(tmp_path, rollouts((3,) * 500))
+    calls, original = [], hdf5.Hdf5.read
+    monkeypatch.setattr(hdf5.Hdf5, "read", lambda *a: calls.append(a) or original(*a))
+    read(path)
+    whole = len(calls)
+    read(path, shard=(1, 2))
+    assert len(calls) - whole <= whole < 20
 
 
 def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from dataset_fixtures import joined, real_file
+from dataset_fixtures import joined
 from gpubuf.datasets import read, read_episodes
 from gpubuf.datasets.dataset import Dataset
 
@@ -26,8 +26,8 @@ TOTALS = [
 
 
 @pytest.mark.parametrize(("name", "format", "episodes", "steps", "terminations", "reward"), TOTALS)
-def test_totals(name, format, episodes, steps, terminations, reward):
-    path = real_file(name)
+def test_totals(name, format, episodes, steps, terminations, reward, real_data):
+    path = real_data.joinpath(name)
     assert Dataset(path).format == format
     stored = {key: rows.numpy() for key, rows in read(path, device="cpu").steps().items()}
     np.testing.assert_equal(stored, joined(read_episodes(path)))
@@ -41,16 +41,16 @@ def test_totals(name, format, episodes, steps, terminations, reward):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_storm_rows_are_untouched():
-    path = real_file("storm/Freeway.pkl.xz")
+def test_storm_actions_move_back_a_row(real_data):
+    path = real_data.joinpath("storm/Freeway.pkl.xz")
     raw, (ours,) = pickle.loads(lzma.decompress(path.read_bytes())), read_episodes(path)
-    for key in ("obs", "action", "reward"):
-        np.testing.assert_array_equal(ours[key], raw[key])
-    np.testing.assert_array_equal(ours["terminated"], raw["done"])
+    np.testing.assert_array_equal(ours["obs"], raw["obs"])
+    for key, name in {"action": "action", "reward": "reward", "terminated": "done"}.items():
+        np.testing.assert_array_equal(ours[key][:-1], raw[name][1:])
 
 
-def test_dreamer_actions_move_back_a_row():
-    folder = real_file("dreamer_episodes/walker_walk")
+def test_dreamer_actions_move_back_a_row(real_data):
+    folder = real_data.joinpath("dreamer_episodes/walker_walk")
     for path, ours in zip(sorted(folder.iterdir()), read_episodes(folder), strict=True):
         with np.load(path) as raw:
             np.testing.assert_array_equal(ours["image"], raw["image"])
@@ -58,10 +58,10 @@ def test_dreamer_actions_move_back_a_row():
             np.testing.assert_array_equal(ours["reward"][:-1], raw["reward"][1:])
 
 
-def test_crafter_player_moves_the_way_of_the_action():
+def test_crafter_player_moves_the_way_of_the_action(real_data):
     moves = {(-1, 0): 1, (1, 0): 2, (0, -1): 3, (0, 1): 4}
     seen = 0
-    for episode in read_episodes(real_file("dreamerv3_chunks"), keys=["player_pos"]):
+    for episode in read_episodes(real_data.joinpath("dreamerv3_chunks"), keys=["player_pos"]):
         for move, action in zip(
             np.diff(episode["player_pos"], axis=0), episode["action"][:-1], strict=True
         ):
@@ -71,8 +71,8 @@ def test_crafter_player_moves_the_way_of_the_action():
     assert seen > 100
 
 
-def test_d4rl_next_steps_are_its_next_observations():
-    path = real_file("d4rl/1k.hdf5")
+def test_d4rl_next_steps_are_its_next_observations(real_data):
+    path = real_data.joinpath("d4rl/1k.hdf5")
     ours = joined(read_episodes(path))
     with h5py.File(path) as raw:
         np.testing.assert_array_equal(ours["obs"][~ours["is_first"]], raw["next_observations"])

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gpubuf.datasets import dreamer
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.columns import File
-from gpubuf.datasets.npz import Npz
-from gpubuf.datasets.table import Table, lengths_from
-from gpubuf.datasets.timesteps import timestep_run
+from gpubuf.datasets.containers.column import File
+from gpubuf.datasets.containers.npz import Npz
+from gpubuf.datasets.formats import dreamer
+from gpubuf.datasets.formats.table import Table, whole_file
+from gpubuf.datasets.formats.timesteps import timestep_run
 from gpubuf.errors import FormatError
 
 FIRST, MIDDLE, LAST = range(3)
@@ -19,7 +19,7 @@ KEYS = ("observation", "action", "reward", "discount", "step_type")
 
 
 def matches(file: File) -> bool:
-    return "step_type" in file.columns
+    return file.columns.keys() >= {"step_type", "observation", "action"}
 
 
 def numbers(path: Path) -> list[int]:
@@ -33,7 +33,7 @@ def follows(path: Path, earlier: Path) -> bool:
 
 
 def read_shard(file: File) -> tuple[Table, np.ndarray]:
-    table = Table(file.path, file.columns, "action")
+    table = whole_file(file, "action")
     kinds = table.values("step_type")
     if not np.isin(kinds, (FIRST, MIDDLE, LAST)).all():
         raise FormatError(f"{file.path}: 'step_type' should hold only 0, 1 and 2")
@@ -57,7 +57,7 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         for chain in chains:
             table = Table.join([folder[path][0] for path in chain], KEYS.__contains__)
             kinds = np.concatenate([folder[path][1] for path in chain])
-            lengths = lengths_from(first=kinds == FIRST, last=kinds == LAST)
+            lengths = table.lengths(first=kinds == FIRST, last=kinds == LAST)
             yield timestep_run(table, lengths, {"obs": table.take("observation")}, layout="CHW")
-            for piece in table.peek("step_type").pieces:
-                piece.file.close()  # reading the discounts opened it again
+            for file in table.peek("step_type").files:
+                file.close()  # reading the discounts opened it again

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpubuf.datasets import dreamer
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.columns import File
-from gpubuf.datasets.npz import Npz
-from gpubuf.datasets.table import Table, check_rows
+from gpubuf.datasets.containers.column import File
+from gpubuf.datasets.containers.npz import Npz
+from gpubuf.datasets.formats import dreamer
+from gpubuf.datasets.formats.table import Table, check_rows
 from gpubuf.errors import FormatError
 
 NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-(?P<id>\w+)-(?P<next>\w+)-(?P<rows>\d+)")
@@ -23,13 +23,15 @@ class Chunk(NamedTuple):
 
 
 def matches(file: File) -> bool:
-    return isinstance(file, Npz) and bool(
-        NAME.fullmatch(file.path.stem) or "stepid" in file.columns
+    keys = file.columns.keys()
+    signed = (
+        NAME.fullmatch(file.path.stem) or "stepid" in keys or keys >= {"reset", "is_first", "id"}
     )
+    return isinstance(file, Npz) and bool(signed)
 
 
 def needed(key: str) -> bool:
-    return not dreamer.BOOKKEEPING.fullmatch(key)
+    return not re.fullmatch(dreamer.BOOKKEEPING, key)
 
 
 def read_chunk(file: File) -> tuple[str, Chunk]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.columns import Column, File, common_type, concatenate
-from gpubuf.datasets.table import Table, differs, lengths_from
+from gpubuf.datasets.containers.column import Column, File, concatenate
+from gpubuf.datasets.formats.table import Table, differs, whole_file
 from gpubuf.errors import FormatError
 
 
@@ -27,9 +27,8 @@ def discount_factor(file: File) -> np.float32:
 
 def scan(files: Iterable[File]) -> Iterator[Run]:
     for file in files:
-        table = Table(file.path, file.columns, "actions")
+        table = whole_file(file, "actions")
         obs, after = table.peek("obs"), table.peek("next_obs")
-        common_type([obs, after])
         # Time limits set no flag. A stored episode starts at its last step, where one step's
         # discount remains, or wherever a row does not lead into the row before it.
         gamma = discount_factor(file)
@@ -52,7 +51,7 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         table = Table(file.path, columns, "actions")
         yield Run(
             table.where,
-            lengths_from(first=np.roll(starts, -first)),
+            table.lengths(first=np.roll(starts, -first)),
             {"obs": table.take("obs")},
             table.results("rewards"),
             table.columns,

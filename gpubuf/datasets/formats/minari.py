@@ -3,24 +3,31 @@
 There is one more observation than actions; the tables pad the other columns to match.
 """
 
-import io
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpubuf.datasets.align import Run, name_observations
-from gpubuf.datasets.arrow import Arrow
-from gpubuf.datasets.columns import Column, File, Shape, blaming, require
-from gpubuf.datasets.table import Table, episode_groups, has_groups
+from gpubuf.datasets.align import Run, Unopened
+from gpubuf.datasets.containers.arrow import Arrow
+from gpubuf.datasets.containers.column import Column, File, Shape
+from gpubuf.datasets.containers.errors import MOST_EPISODES, Refusal, blaming
+from gpubuf.datasets.containers.pictures import decoded, first_picture
+from gpubuf.datasets.formats.table import (
+    Table,
+    episode_groups,
+    is_numeric,
+    numbered_groups,
+    plain_field,
+)
 from gpubuf.errors import FormatError
-from gpubuf.work import in_parallel
 
 TUPLE_MEMBER = re.compile(r"(?<=/)_index_(?=\d+(/|$))")  # hdf5's "_index_0" is Arrow's "0"
 
@@ -28,7 +35,7 @@ TUPLE_MEMBER = re.compile(r"(?<=/)_index_(?=\d+(/|$))")  # hdf5's "_index_0" is 
 def matches(file: File) -> bool:
     if isinstance(file, Arrow):
         return file.columns.keys() >= {"rewards", "terminations", "truncations"}
-    return has_groups(file, "episode_")
+    return any(numbered_groups(file, "episode_"))
 
 
 def space_shapes(key: str, space: dict[str, Any]) -> dict[str, Shape]:
@@ -57,27 +64,11 @@ class Metadata:
         with blaming(path):
             content = json.loads(path.read_bytes())
             self.episodes = int(content.get("total_episodes", 0))
+            if self.episodes > MOST_EPISODES:
+                raise Refusal(f"counts over {MOST_EPISODES:,} episodes")
             for key in ("observation", "action"):
                 if f"{key}_space" in content:
                     self.shapes |= space_shapes(f"{key}s", json.loads(content[f"{key}_space"]))
-
-
-def decode_jpeg(data: Any) -> np.ndarray:
-    image = require("PIL.Image", "pillow", "Reading JPEG frames")
-    return np.asarray(image.open(io.BytesIO(data), formats=["JPEG"]))
-
-
-def decode_jpegs(shape: Shape, encoded: np.ndarray) -> np.ndarray:
-    frames = np.empty((len(encoded), *shape), np.uint8)
-
-    def decode(row: int) -> None:
-        frame = decode_jpeg(encoded[row])
-        if frame.shape != shape:
-            raise ValueError(f"a JPEG frame has shape {frame.shape}, not {shape}")
-        frames[row] = frame
-
-    in_parallel(decode, range(len(frames)))
-    return frames
 
 
 def restored(column: Column, shape: Shape | None, flattened: bool, where: str) -> Column:
@@ -85,17 +76,16 @@ def restored(column: Column, shape: Shape | None, flattened: bool, where: str) -
     if column.shape == shape or not len(column) or column.dtype.kind in "SU":
         return column
     if flattened and shape is not None and math.prod(shape) == math.prod(column.shape):
-        return Column(column.pieces, shape, column.dtype)
+        return replace(column, shape=shape)
     # Frames that all encode to the same size are stored as plain rows of bytes.
     encoded = column.dtype.hasobject or (column.dtype == np.uint8 and len(column.shape) == 1)
     if encoded and shape is None:
-        first = column.read(0, 1)[0]
-        with blaming(where):
-            shape = decode_jpeg(first).shape if bytes(first[:3]) == b"\xff\xd8\xff" else None
+        first = first_picture(column, where)
+        shape = None if first is None else first.shape
     if shape is None:
         return column
     if encoded and len(shape) >= 2:
-        return column.converted(partial(decode_jpegs, shape), shape, np.uint8)
+        return decoded(column, shape)
     if math.prod(shape) != math.prod(column.shape):
         raise FormatError(f"{where}: has rows of {column.shape}, but its space says {shape}")
     return column
@@ -110,43 +100,61 @@ def describe(table: Table, metadata: Metadata, padded: bool) -> Run:
     terminated, truncated = table.flags("terminations"), table.flags("truncations")
     if padded and (terminated[-1] or truncated[-1]):
         raise FormatError(f"{table.where}: the last row is not padding; rows are lost or shuffled")
+    observations = table.observations(table.group("observations"))
+    # The spaces are declared, so what is not bytes is meant not to be.
+    typed = {k: c for k, c in (table.columns | observations).items() if c.dtype != np.uint8}
     return Run(
         table.where,
         np.array([table.rows + (not padded)]),
-        name_observations(table.group("observations")),
+        observations,
         table.results("rewards"),
         table.columns,
         terminated,
         truncated,
-        typed=True,
+        declared={key: plain_field(c) for key, c in typed.items() if is_numeric(c)},
+        left_out=table.left_out,
     )
 
 
-def scan(files: Iterable[File]) -> Iterator[Run]:
-    datasets: dict[Path, Metadata] = {}
-    for file in files:
-        padded = isinstance(file, Arrow)
-        folder = file.path.absolute().parents[1 if padded else 0]
-        if folder not in datasets:
-            datasets[folder] = Metadata(folder / "metadata.json", required=padded)
-            if padded:
-                check_parts(folder, datasets[folder])
-        metadata = datasets[folder]
-        if padded:
-            yield describe(Table(file.path, file.columns, "actions"), metadata, padded)
-            continue
-        tables = list(episode_groups(file, "episode_", "actions"))
-        if len(tables) < metadata.episodes:
-            raise FormatError(
-                f"{file.path}: cut off: has {len(tables)} episodes, "
-                f"but {metadata.path.name} counts {metadata.episodes}"
-            )
-        yield from (describe(table, metadata, padded) for table in tables)
+def scan_hdf5(file: File) -> list[Run]:
+    metadata = Metadata(file.path.parent / "metadata.json", required=False)
+    tables = episode_groups(file, "episode_", "actions").values()
+    if len(tables) < metadata.episodes:
+        raise FormatError(
+            f"{file.path}: cut off: has {len(tables)} episodes, "
+            f"but {metadata.path.name} counts {metadata.episodes}"
+        )
+    return [describe(table, metadata, padded=False) for table in tables]
 
 
-def check_parts(folder: Path, metadata: Metadata) -> None:
-    """Each episode that the metadata counts must have exactly one file."""
+def refuse_parts(folder: Path, count: int) -> Run:
+    raise FormatError(f"{folder}: has {count} data files, not one")
+
+
+def in_order(folder: Path, metadata: Metadata, runs: dict[str, Run]) -> Iterator[Run | Unopened]:
+    """Each episode that the metadata counts must have exactly one file, if it is chosen."""
     parts = Counter(path.parent.name for path in folder.glob("*/part-*"))
-    for episode in map(str, range(metadata.episodes)):
-        if parts[episode] != 1:
-            raise FormatError(f"{folder / episode}: has {parts[episode]} data files, not one")
+    for name in map(str, range(metadata.episodes)):
+        run = runs.pop(name, None)
+        if parts[name] != 1:
+            yield Unopened(partial(refuse_parts, folder / name, parts[name]))
+        elif run is not None:
+            yield run
+    yield from runs.values()
+
+
+def scan(files: Iterable[File]) -> Iterator[Run | Unopened]:
+    datasets: dict[Path, tuple[Metadata, dict[str, Run]]] = {}
+    for file in files:
+        if not isinstance(file, Arrow):
+            yield from scan_hdf5(file)
+            continue
+        folder, name = file.path.parents[1], file.path.parent.name
+        if folder not in datasets:
+            datasets[folder] = Metadata(folder / "metadata.json", required=True), {}
+        metadata, runs = datasets[folder]
+        if name in runs:
+            refuse_parts(folder / name, 2)
+        runs[name] = describe(Table(file.path, file.columns, "actions"), metadata, padded=True)
+    for folder, (metadata, runs) in datasets.items():
+        yield from in_order(folder, metadata, runs)

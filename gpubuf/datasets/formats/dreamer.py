@@ -3,32 +3,35 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from gpubuf.datasets.align import Run, name_observations
-from gpubuf.datasets.columns import File
-from gpubuf.datasets.npz import Npz
-from gpubuf.datasets.table import Columns, Table, lengths_from
-from gpubuf.datasets.timesteps import timestep_run
+from gpubuf.datasets.align import Run
+from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.containers.npz import Npz
+from gpubuf.datasets.formats.table import Table
+from gpubuf.datasets.formats.timesteps import opens_with_filler, timestep_run
 
 NAME = re.compile(r"\d{8}T\d{6}-[0-9a-f]+-\d+")
 MARKS = {"is_first", "is_last", "is_terminal"}
-RESULTS = re.compile(r"action(/.*)?|reward|discount|is_first|is_last|is_terminal")
-BOOKKEEPING = re.compile(r"log[_/].*|logprob|(dyn|enc|dec|infos?)/.*|stepid|consec|reset|id")
+RESULTS = r"action(/.*)?|reward|discount|is_first|is_last|is_terminal"
+BOOKKEEPING = r"log[_/].*|logprob|(dyn|enc|dec|infos?)/.*|deter|stoch|logit|stepid|consec|reset|id"
+NOT_OBSERVATIONS = re.compile(f"{RESULTS}|{BOOKKEEPING}")
 VD4RL_ROWS = 501
 
 
 def matches(file: File) -> bool:
     keys = file.columns.keys()
-    signed = NAME.fullmatch(file.path.stem) or keys & {*MARKS, "discount"}
-    return isinstance(file, Npz) and keys >= {"action", "reward"} and bool(signed)
+    if not isinstance(file, Npz) or not keys >= {"action", "reward"}:
+        return False
+    named = NAME.fullmatch(file.path.stem)
+    return bool(named or (keys & {"is_terminal", "discount"} and opens_with_filler(file)))
 
 
 def describe(table: Table, *, late_action: bool) -> Run:
-    """Every key that has no other meaning is an observation."""
-    keys = [k for k in table.columns if not RESULTS.fullmatch(k) and not BOOKKEEPING.fullmatch(k)]
-    observations = name_observations({key: table.columns.pop(key) for key in keys})
+    observations = table.observations_but(NOT_OBSERVATIONS)
     first, last = (table.flags(key, required=False) for key in ("is_first", "is_last"))
-    lengths = lengths_from(first=first, last=last)
-    return timestep_run(table, lengths, observations, late_action=late_action)
+    lengths = table.lengths(first=first, last=last)
+    return timestep_run(
+        table, lengths, observations, late_action=late_action, with_action=["logprob"]
+    )
 
 
 def trim_marks(columns: Columns) -> Columns:

@@ -1,0 +1,1 @@
+"""Kinds of file. Each lists its arrays as `Column`s, and knows nothing of episodes."""

@@ -1,0 +1,112 @@
+"""Arrow and Parquet tables. Struct columns become nested names, and lists become axes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpubuf.datasets.containers.column import BandedFile
+from gpubuf.datasets.containers.errors import Refusal, check_nesting, require
+
+MOST_VALUES = 1 << 28  # in one column of a row group, which is decoded whole
+
+
+def checked_height(group: Any) -> int:
+    if any(group.column(i).num_values > MOST_VALUES for i in range(group.num_columns)):
+        raise Refusal(f"a column has over {MOST_VALUES:,} values in one row group")
+    return group.num_rows
+
+
+class Arrow(BandedFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.pa = require("pyarrow", "pyarrow", f"Reading {path}")
+        self.routes: dict[str, tuple[str, ...]] = {}
+        self._table: Any = None
+        with path.open("rb") as handle:
+            self.parquet = handle.read(4) == b"PAR1"
+        if self.parquet:
+            metadata, schema = self.table.metadata, self.table.schema_arrow
+            heights = [
+                checked_height(metadata.row_group(i)) for i in range(metadata.num_row_groups)
+            ]
+        else:
+            heights, schema = [self.table.num_rows], self.table.schema
+        self.starts = np.cumsum([0, *heights])  # of the row groups
+        for field in schema:
+            self._list(field, (field.name,))
+
+    @property
+    def table(self) -> Any:
+        if self._table is None:
+            source = self.pa.memory_map(str(self.path))
+            if self.parquet:
+                parquet = require("pyarrow.parquet", "pyarrow", f"Reading {self.path}")
+                self._table = parquet.ParquetFile(source)
+            else:
+                self._table = self.pa.ipc.open_file(source).read_all()
+        return self._table
+
+    def _list(self, field: Any, route: tuple[str, ...]) -> None:
+        check_nesting(len(route))
+        types, key = self.pa.types, "/".join(route)
+        kind = getattr(field.type, "storage_type", field.type)
+        if types.is_struct(kind):
+            for child in kind:
+                self._list(child, (*route, child.name))
+            return
+        self.routes[key], shape = route, []
+        while self._is_list(kind):
+            shape.append(getattr(kind, "list_size", -1))
+            kind = kind.value_type
+        if types.is_boolean(kind):
+            dtype: np.dtype = np.dtype(bool)
+        elif types.is_integer(kind) or types.is_floating(kind):
+            dtype = np.dtype(kind.to_pandas_dtype())
+        else:
+            text = types.is_string(kind) or types.is_large_string(kind)
+            dtype = np.dtype(str if text else object)
+        if -1 in shape:  # only the values tell how long these lists are
+            try:
+                shape = list(self.band(key, 0, 1)[1].shape[1:]) if self.starts[-1] else []
+            except Refusal:
+                shape, dtype = [], np.dtype(object)
+        if field.metadata and b"shape" in field.metadata:  # Minari's note on flattened infos
+            shape = [int(size) for size in field.metadata[b"shape"].split(b",") if size]
+        self.declare(key, (int(self.starts[-1]), *shape), dtype)
+
+    def _is_list(self, kind: Any) -> bool:
+        types = self.pa.types
+        return types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind)
+
+    def _values(self, name: str, group: int) -> Any:
+        if not self.parquet:
+            return self.table[name]
+        return self.table.read_row_group(group, [name], use_threads=False)[name]
+
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
+        name, *inner = self.routes[key]
+        group = int(self.starts.searchsorted(start, "right")) - 1
+        chunks, first = self._values(name, group).chunks, int(self.starts[group])
+        while first + len(chunks[0]) <= start:
+            first += len(chunks.pop(0))
+        values, shape = chunks[0], [len(chunks[0])]
+        values.validate(full=True)  # Arrow trusts offsets, and would crash on bad ones
+        for child in inner:
+            values = values.flatten()[values.type.get_field_index(child)]
+        values = getattr(values, "storage", values)
+        while self._is_list(values.type) and not values.null_count:
+            if hasattr(values.type, "list_size"):
+                shape.append(values.type.list_size)
+            elif len(sizes := np.unique(np.diff(values.offsets))) == 1:
+                shape.append(int(sizes[0]))
+            else:
+                raise Refusal("has uneven rows")
+            values = values.flatten()
+        if values.null_count:
+            raise Refusal("has missing values")
+        return first, values.to_numpy(zero_copy_only=False).reshape(shape)
+
+    def close(self) -> None:
+        super().close()
+        self._table = None

@@ -1,0 +1,277 @@
+"""Arrays that stay in their files until some of their rows are asked for."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpubuf.datasets.containers.errors import blaming
+from gpubuf.errors import FormatError
+from gpubuf.fields import squeezed
+from gpubuf.work import in_parallel
+
+Shape = tuple[int, ...]
+Convert = Callable[[np.ndarray], np.ndarray]
+
+NUMERIC = "biuf"
+SLICE_BYTES = 1 << 20  # temporaries of this size stay in cache, and malloc reuses them
+FEW_ROWS = 16  # large frames are fetched this many at a time, for threads to share
+
+
+class File:
+    """A container of named arrays. Constructing one lists them; `read` fetches their rows."""
+
+    overlaps = True  # whether several such files gain from being read at the same time
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.columns: Columns = {}  # nested names are joined by "/"
+        self.constants: Columns = {}  # arrays without axes, as one row
+        self.groups: list[str] = []
+
+    def declare(self, key: str, shape: Shape, dtype: np.dtype) -> Column:
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        segment = Segment(self, key, 0, 0, shape[0] if shape else 1, row_bytes)
+        column = Column((segment,), shape[1:], dtype if dtype.isnative else dtype.newbyteorder("="))
+        (self.columns if shape else self.constants)[key] = column
+        return column
+
+    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop`. Reading an array front to back must be cheap."""
+        raise NotImplementedError
+
+    def check_written(self, key: str, rows: np.ndarray) -> None:
+        """Refuse rows that the file declares but does not hold, and would make up."""
+
+    def verify(self) -> None:
+        """Finish the checksums of arrays that were read in part."""
+
+    def close(self) -> None:
+        """Release handles and caches. A later `read` opens the file again."""
+
+
+class BandedFile(File):
+    """A file that can only be decoded many rows at a time. Each array's last band is kept."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.bands: dict[str, tuple[int, Any]] = {}
+
+    def band(self, key: str, start: int, stop: int) -> tuple[int, Any]:
+        """Decoded rows that include `start`, and the number of the first of them."""
+        raise NotImplementedError
+
+    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+        parts = []
+        while start < stop:
+            first, rows = self.bands.pop(key, (0, ()))
+            if not first <= start < first + len(rows):
+                del rows
+                first, rows = self.band(key, start, stop)
+            parts.append(rows[start - first : stop - first])
+            if not len(parts[-1]):
+                raise EOFError("the array ends early")
+            start += len(parts[-1])
+            if start < first + len(rows):
+                self.bands[key] = first, rows
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def close(self) -> None:
+        self.bands.clear()
+
+
+class Segment(NamedTuple):
+    """Rows `start` to `stop` of a column, which are those of one stored array from `offset` on."""
+
+    file: File
+    key: str
+    offset: int
+    start: int
+    stop: int
+    row_bytes: int  # the most that a row takes, as stored or while it is converted
+    convert: Convert = np.asarray
+    sparse: bool = False  # rows that were never written stand for zeros
+
+
+class Read(NamedTuple):
+    """A copy that is still to be made: `out[slots] = stored[rows]`, with `rows` in order."""
+
+    segment: Segment
+    rows: np.ndarray
+    out: np.ndarray
+    slots: np.ndarray
+
+    def run(self) -> None:
+        file, key, first = self.segment.file, self.segment.key, int(self.rows[0])
+        with blaming(f"{file.path}, {key!r}"):
+            if not self.segment.sparse:
+                file.check_written(key, self.rows)
+            stored = file.read(key, first, int(self.rows[-1]) + 1)
+            values = self.segment.convert(stored[as_index(self.rows - first)])
+            self.out[as_index(self.slots)] = values.reshape(len(self.rows), *self.out.shape[1:])
+
+
+def as_index(rows: np.ndarray) -> np.ndarray | slice:
+    """A slice where one will do, since that is a plain copy or none."""
+    if rows[-1] - rows[0] + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
+        return slice(rows[0], rows[-1] + 1)
+    return rows
+
+
+def run_reads(reads: Iterable[Read], keep_open: Collection[File]) -> None:
+    """Files are read side by side, and each in order. There may be more than can be open."""
+    by_file: dict[File, list[Read]] = {}
+    for read in reads:
+        by_file.setdefault(read.segment.file, []).append(read)
+
+    def run(file: File) -> None:
+        for read in by_file[file]:
+            read.run()
+        if file not in keep_open:
+            finish(file)
+
+    try:
+        in_parallel(run, list(by_file), enabled=all(file.overlaps for file in by_file))
+    except BaseException:
+        for file in by_file:
+            file.close()
+        raise
+
+
+def finish(file: File) -> None:
+    with blaming(file.path):
+        file.verify()
+    file.close()
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """An array `[rows, *shape]`, whose segments may lie in several files."""
+
+    segments: tuple[Segment, ...]
+    shape: Shape
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return self.segments[-1].stop
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def key(self) -> str:
+        """Its name in its first file."""
+        return self.segments[0].key
+
+    @property
+    def files(self) -> set[File]:
+        return {segment.file for segment in self.segments}
+
+    def cut(self, start: int, stop: int) -> Column:
+        kept = [s for s in self.segments if s.start < stop and start < s.stop]
+        segments = tuple(
+            s._replace(
+                offset=s.offset + max(0, start - s.start),
+                start=max(0, s.start - start),
+                stop=min(s.stop, stop) - start,
+            )
+            for s in kept
+        )
+        return replace(self, segments=segments or (self.segments[0]._replace(stop=0),))
+
+    def map(self, convert: Convert, shape: Shape, dtype: Any) -> Column:
+        """This column with `convert` applied to its rows as they are read."""
+        row_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+
+        def mapped(segment: Segment) -> Segment:
+            return segment._replace(
+                convert=lambda rows: convert(segment.convert(rows).reshape(len(rows), *self.shape)),
+                row_bytes=max(segment.row_bytes, row_bytes),
+            )
+
+        return Column(tuple(map(mapped, self.segments)), shape, np.dtype(dtype))
+
+    def sparse(self) -> Column:
+        """For flags and rewards, which a writer may set only where they are not zero."""
+        return replace(self, segments=tuple(s._replace(sparse=True) for s in self.segments))
+
+    def reads(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> Iterator[Read]:
+        """Plan `out[slots] = self[rows]`. Rows near one another are fetched together."""
+        if (rows[1:] < rows[:-1]).any():
+            order = rows.argsort(kind="stable")
+            rows, slots = rows[order], slots[order]
+        low = 0
+        while low < len(rows):
+            first = int(rows[low])
+            segment = self.segments[bisect_right(self.segments, first, key=lambda s: s.stop)]
+            few = min(FEW_ROWS, rows_in(segment.row_bytes, FEW_ROWS * SLICE_BYTES))
+            stop = min(segment.stop, first + max(few, rows_in(segment.row_bytes)))
+            high = int(rows.searchsorted(stop))
+            stored = rows[low:high] + (segment.offset - segment.start)
+            yield Read(segment, stored, out, slots[low:high])
+            low = high
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Read these rows now. The file of the last stays open."""
+        out = np.empty((len(rows), *self.shape), self.dtype)
+        reads = list(self.reads(rows, out, np.arange(len(rows))))
+        run_reads(reads, keep_open=[read.segment.file for read in reads[-1:]])
+        return out
+
+    def slices(self) -> Iterator[np.ndarray]:
+        """Read all rows, a slice at a time."""
+        for part in slices(len(self), max(self.row_bytes, 8)):
+            yield self.take(np.arange(part.start, part.stop))
+
+    def read(self) -> np.ndarray:
+        return np.concatenate([np.empty((0, *self.shape), self.dtype), *self.slices()])
+
+
+Columns = dict[str, Column]
+
+
+def rows_in(row_bytes: int, limit: int = SLICE_BYTES) -> int:
+    return max(1, limit // max(1, row_bytes))
+
+
+def slices(rows: int, row_bytes: int, limit: int = SLICE_BYTES) -> Iterator[slice]:
+    """Cut `rows` rows into slices of about `limit` bytes."""
+    step = rows_in(row_bytes, limit)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def chunks_across(shape: Shape, chunk: Shape) -> int:
+    """How many chunks lie side by side in one band of an array's rows."""
+    return math.prod(-(-size // side) for size, side in zip(shape[1:], chunk[1:], strict=True))
+
+
+def common_type(columns: Sequence[Column]) -> Column:
+    """The first column, with a dtype that holds them all. Refuses rows that differ in kind."""
+    first, dtype = columns[0], columns[0].dtype
+    for column in columns:
+        if column.shape == first.shape and column.dtype == dtype:
+            continue
+        if squeezed(column.shape) != squeezed(first.shape) or column.dtype.kind != dtype.kind:
+            ours, theirs = column.segments[0], first.segments[0]
+            raise FormatError(
+                f"{ours.file.path}: {ours.key!r} has rows of {column.dtype} {column.shape}, but "
+                f"{theirs.key!r} in {theirs.file.path} has {first.dtype} {first.shape}"
+            )
+        dtype = np.promote_types(dtype, column.dtype)
+    return replace(first, dtype=dtype)
+
+
+def concatenate(columns: Sequence[Column]) -> Column:
+    segments: list[Segment] = []
+    rows = 0
+    for column in columns:
+        segments += [s._replace(start=rows + s.start, stop=rows + s.stop) for s in column.segments]
+        rows += len(column)
+    return replace(common_type(columns), segments=tuple(segments))

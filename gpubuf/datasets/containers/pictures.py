@@ -1,0 +1,49 @@
+"""Columns of JPEG or PNG files, one a row."""
+
+import io
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpubuf.datasets.containers.column import Column, Shape
+from gpubuf.datasets.containers.errors import Refusal, blaming, require
+from gpubuf.work import in_parallel
+
+SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+
+
+def open_picture(data: Any) -> Any:
+    image = require("PIL.Image", "pillow", "Reading JPEG and PNG frames")
+    return image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
+
+
+def pixels(picture: Any) -> np.ndarray:
+    """`[H, W]` or `[H, W, C]`. A palette's indices are no pixels, so they are looked up."""
+    return np.asarray(picture.convert("RGB") if picture.mode == "P" else picture)
+
+
+def first_picture(column: Column, where: str) -> np.ndarray | None:
+    """The pixels of a column's first row, if that is a picture."""
+    data = column.take(np.zeros(1, int))[0]
+    with blaming(where):
+        return pixels(open_picture(data)) if bytes(data[:4]).startswith(SIGNATURES) else None
+
+
+def decode(shape: Shape, dtype: np.dtype, encoded: np.ndarray) -> np.ndarray:
+    frames = np.empty((len(encoded), *shape), dtype)
+
+    def decode_row(row: int) -> None:
+        picture = open_picture(encoded[row])
+        # The size is in the header, so a picture of the wrong one is never unpacked.
+        frame = pixels(picture) if picture.size == shape[1::-1] else None
+        if frame is None or (frame.shape, frame.dtype) != (shape, dtype):
+            raise Refusal(f"has a {picture.mode} frame of {picture.size[::-1]}, not of {shape}")
+        frames[row] = frame
+
+    in_parallel(decode_row, range(len(frames)))
+    return frames
+
+
+def decoded(column: Column, shape: Shape, dtype: Any = np.uint8) -> Column:
+    return column.map(partial(decode, shape, np.dtype(dtype)), shape, dtype)

@@ -1,0 +1,21 @@
+"""Pickles with STORM's keys whose rows hold the action taken from each frame, and stay put."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from gpubuf.datasets.align import Run, at
+from gpubuf.datasets.containers.column import File
+from gpubuf.datasets.formats import storm
+
+
+def matches(file: File) -> bool:
+    """Only a next observation shows it. Other such pickles must be named with format=."""
+    return storm.matches(file) and "next_obs" in file.columns
+
+
+def scan(files: Iterable[File]) -> Iterator[Run]:
+    for run in map(storm.describe, files):
+        ends = run.lengths.cumsum() - 1
+        assert run.truncated is not None
+        run.truncated[ends] = ~at(run.terminated, ends)  # no row is a final observation
+        yield replace(run, final="verbatim", late=())

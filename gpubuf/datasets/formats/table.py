@@ -1,0 +1,274 @@
+"""What formats work with: a file's columns, claimed one by one."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from gpubuf.datasets.align import Run
+from gpubuf.datasets.casting import exactly
+from gpubuf.datasets.containers.column import (
+    NUMERIC,
+    Column,
+    Columns,
+    File,
+    common_type,
+    concatenate,
+    slices,
+)
+from gpubuf.datasets.containers.errors import MOST_EPISODES, MOST_ROW_BYTES, MOST_ROWS, blaming
+from gpubuf.datasets.containers.hdf5 import Hdf5
+from gpubuf.errors import FormatError
+from gpubuf.fields import Field, observation_name, squeezed
+
+TIME_LIMITS = ("timeouts", "timeout", "time_outs", "truncations", "truncated", "truncateds")
+TEXT = "text, not an array of numbers"
+
+
+def check_rows(where: str, key: str, column: Column, *allowed: int) -> None:
+    if len(column) not in allowed:
+        raise FormatError(
+            f"{where}: ragged arrays: {key!r} has {len(column)} rows where {allowed[0]} are needed"
+        )
+
+
+def check_numeric(where: str, key: str, column: Column) -> None:
+    if column.dtype.kind not in NUMERIC or column.dtype.itemsize > 8:
+        held = "Python objects or uneven rows" if column.dtype.hasobject else column.dtype.name
+        raise FormatError(f"{where}: {key!r} holds {held}, not an array of numbers")
+    if 0 in column.shape:
+        raise FormatError(f"{where}: {key!r} is empty: its rows have the shape {column.shape}")
+    if column.row_bytes > MOST_ROW_BYTES:
+        raise FormatError(f"{where}: a row of {key!r} takes over {MOST_ROW_BYTES:,} bytes")
+
+
+def checked_column(run: Run, name: str) -> Column:
+    """A run's column, unless it cannot be aligned with the others."""
+    where, column = run.where, run.columns.get(name)
+    if column is None:
+        raise FormatError(
+            f"{where}: has no {name!r}, which other episodes have; "
+            "name the fields to read with keys="
+        )
+    check_numeric(where, name, column)
+    if name in run.observations or len(run.lengths) > 1:
+        check_rows(where, name, column, run.rows)
+    else:  # one episode's array may go with its actions or with its observations
+        check_rows(where, name, column, run.rows, run.rows + (-1 if run.final == "row" else 1))
+    if name in run.late:
+        check_rows(where, name, column, run.rows)
+    if run.final == "successor" and name in run.observations:
+        after = run.successors.get(name)
+        if after is None or squeezed(after.shape) != squeezed(column.shape):
+            raise FormatError(f"{where}: {name!r} has no next observation of its shape")
+        check_rows(where, f"next {name}", after, run.rows)
+        check_numeric(where, f"next {name}", after)
+        return common_type([column, after])
+    return column
+
+
+def plain_field(column: Column) -> Field:
+    return Field(column.shape, column.dtype)  # type: ignore[arg-type]
+
+
+def is_numeric(column: Column) -> bool:
+    return column.dtype.kind in NUMERIC and column.dtype.itemsize <= 8 and 0 not in column.shape
+
+
+class Table:
+    """Columns whose length is set by the actions. Those that no one takes are the extras."""
+
+    def __init__(self, where: object, columns: Columns, action: str) -> None:
+        self.where, self.columns, self.action = str(where), dict(columns), action
+        self.left_out: dict[str, str] = {}
+        self.rows = len(next(iter(self.find(action).values())))
+        if not self.rows:
+            raise FormatError(f"{where}: is empty: {action!r} has no rows")
+        if self.rows > MOST_ROWS:
+            raise FormatError(f"{where}: declares {self.rows:,} rows; the limit is {MOST_ROWS:,}")
+
+    def find(self, key: str, required: bool = True) -> Columns:
+        """The array `key`, or the arrays nested in it, under their full names."""
+        inside = key + "/"
+        found = {k: c for k, c in self.columns.items() if k == key or k.startswith(inside)}
+        if required and not found:
+            raise FormatError(f"{self.where}: has no {key!r}; it holds {list(self.columns)}")
+        return found
+
+    def group(self, key: str, required: bool = True) -> Columns:
+        """Take what `find` finds, named from inside `key`. A plain array is named ""."""
+        return {name[len(key) + 1 :]: self.columns.pop(name) for name in self.find(key, required)}
+
+    def observations(self, columns: Columns) -> Columns:
+        """A single one is "obs". Several keep their names, unless those mean something else."""
+        if not columns:
+            raise FormatError(f"{self.where}: holds no observations")
+        named = {"obs" if len(columns) == 1 else observation_name(k): c for k, c in columns.items()}
+        self.left_out |= {name: TEXT for name, c in named.items() if c.dtype.kind in "SU"}
+        return {name: column for name, column in named.items() if name not in self.left_out}
+
+    def observations_but(self, others: re.Pattern[str]) -> Columns:
+        """Take every column whose name has no other meaning."""
+        keys = [key for key in self.columns if not others.fullmatch(key)]
+        return self.observations({key: self.columns.pop(key) for key in keys})
+
+    def peek(self, key: str) -> Column:
+        """A column of numbers with a row for each action."""
+        if key not in self.columns:
+            raise FormatError(f"{self.where}: has no array {key!r}; it holds {list(self.columns)}")
+        check_rows(self.where, key, self.columns[key], self.rows)
+        check_numeric(self.where, key, self.columns[key])
+        return self.columns[key]
+
+    def take(self, key: str) -> Column:
+        self.peek(key)
+        return self.columns.pop(key)
+
+    def _scalars(self, key: str) -> Column:
+        column = self.peek(key)
+        if squeezed(column.shape):
+            raise FormatError(f"{self.where}: {key!r} has rows of {column.shape}, not one value")
+        return replace(column, shape=())
+
+    def values(self, key: str) -> np.ndarray:
+        """Read a column of one number a row, as `[rows]`, and leave it in the table."""
+        return self._scalars(key).read()
+
+    def flags(self, key: str, required: bool = True) -> np.ndarray:
+        """Take a column of 0 and 1, as bool `[rows]`. One that may be absent is then all False."""
+        if not required and key not in self.columns:
+            return np.zeros(self.rows, bool)
+        parts = []
+        for values in self._scalars(key).sparse().slices():
+            values = values.view(np.uint8) if values.dtype == bool else values
+            parts.append(values == 1)
+            if np.count_nonzero(parts[-1]) != np.count_nonzero(values):
+                odd = values[~parts[-1] & (values != 0)][0]
+                raise FormatError(f"{self.where}: {key!r} should hold only 0 and 1, but has {odd}")
+        del self.columns[key]
+        return np.concatenate(parts)
+
+    def time_limits(self) -> np.ndarray:
+        """Take the flags that mark time limits, under any of their usual names."""
+        flags = np.zeros(self.rows, bool)
+        for key in self.columns.keys() & TIME_LIMITS:
+            flags |= self.flags(key)
+        return flags
+
+    def results(self, reward: str) -> Columns:
+        """Take the action, and the reward if there is one, under gpubuf's names."""
+        named = {f"action{key[len(self.action) :]}": key for key in self.find(self.action)}
+        results = {name: self.take(key) for name, key in named.items()}
+        if reward in self.columns:
+            results["reward"] = as_float(self.take(reward).sparse())
+        return results
+
+    def lengths(
+        self, *, first: np.ndarray | bool = False, last: np.ndarray | bool = False
+    ) -> np.ndarray:
+        """Rows of each episode, given bool `[rows]` marks. Both ends are boundaries."""
+        starts = np.zeros(self.rows + 1, bool)
+        starts[:-1] |= first
+        starts[1:] |= last
+        starts[[0, -1]] = True
+        if np.count_nonzero(starts) - 1 > MOST_EPISODES:
+            raise FormatError(f"{self.where}: has over {MOST_EPISODES:,} episodes")
+        return np.diff(np.flatnonzero(starts))
+
+    def jumps(self, key: str, successor: str) -> np.ndarray:
+        """Bool `[rows]`: where a row's next observation is not the observation of the next row."""
+        found = np.zeros(self.rows, bool)
+        for name in self.find(key):
+            other = successor + name[len(key) :]
+            if other in self.columns and is_numeric(self.columns[name]):
+                obs, after = self.peek(name), self.peek(other)
+                found[:-1] |= differs(after.cut(0, self.rows - 1), obs.cut(1, self.rows))
+        return found
+
+    @staticmethod
+    def join(tables: Sequence[Table], needed: Callable[[str], bool]) -> Table:
+        """Tables end to end. Columns that do not line up are dropped, or refused if `needed`."""
+        columns = {}
+        for key in dict.fromkeys(key for table in tables for key in table.columns):
+            try:
+                columns[key] = concatenate([table.peek(key) for table in tables])
+            except FormatError:
+                if needed(key):
+                    raise
+        more = f" and {len(tables) - 1} files that continue it" if len(tables) > 1 else ""
+        return Table(tables[0].where + more, columns, tables[0].action)
+
+
+def as_float(column: Column) -> Column:
+    """As float32, with `(N, 1)` flattened."""
+    shape = column.shape if squeezed(column.shape) else ()
+    if column.dtype == np.float32:
+        return replace(column, shape=shape)
+    return column.map(partial(exactly, dtype=torch.float32), shape, np.float32)
+
+
+def written(file: File, table: Table) -> Table:
+    """A table without the rows at its end that a writer of HDF5 reserved and never filled."""
+    if not isinstance(file, Hdf5):
+        return table
+    actions = table.find(table.action)
+    stepwise = {k: c for k, c in (actions | table.columns).items() if len(c) - table.rows in (0, 1)}
+    blank = table.rows
+    for key, column in stepwise.items():
+        if blank and is_numeric(column) and column.row_bytes <= MOST_ROW_BYTES:
+            with blaming(f"{table.where}, {key!r}"):
+                blank = file.blank_rows(column.key, blank)
+    if 0 < blank < table.rows:  # an array of nothing but zeros was written as such, or is refused
+        warnings.warn(
+            f"{table.where}: leaving out the last {blank:,} of {table.rows:,} rows, which are "
+            "blank in every array",
+            stacklevel=1,
+        )
+        cut = {key: column.cut(0, len(column) - blank) for key, column in stepwise.items()}
+        table = Table(table.where, table.columns | cut, table.action)
+    for key, column in actions.items():  # before anything as long as the table is allocated
+        for part in slices(table.rows, 8) if column.key in file.partial else ():
+            with blaming(f"{table.where}, {key!r}"):
+                file.check_written(column.key, np.arange(part.start, part.stop))
+    return table
+
+
+def whole_file(file: File, action: str) -> Table:
+    return written(file, Table(file.path, file.columns, action))
+
+
+def episode_groups(file: File, prefix: str, action: str) -> dict[str, Table]:
+    """A table for each group named `prefix` and a number, in numeric order."""
+    groups: dict[str, Columns] = {name: {} for name in numbered_groups(file, prefix)}
+    if not groups:
+        raise FormatError(f"{file.path}: is empty: it has no groups named {prefix}<number>")
+    for key, column in file.columns.items():
+        cut = key.find("/", len(prefix))
+        if cut > 0 and key[:cut] in groups:
+            groups[key[:cut]][key[cut + 1 :]] = column
+    names = sorted(groups, key=lambda name: int(name[len(prefix) :]))
+    return {n: written(file, Table(f"{file.path}, {n}", groups[n], action)) for n in names}
+
+
+def numbered_groups(file: File, prefix: str) -> Iterator[str]:
+    return filter(re.compile(re.escape(prefix) + r"\d{1,18}").fullmatch, file.groups)
+
+
+def differs(ours: Column, theirs: Column) -> np.ndarray:
+    """Bool `[rows]`: where two columns of equal length disagree."""
+    common_type([ours, theirs])
+    dtype = min(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
+    out = np.zeros(len(ours), bool)
+    for part in slices(len(ours), max(ours.row_bytes, 8)):
+        rows = np.arange(part.start, part.stop)
+        with np.errstate(over="ignore"):
+            a, b = (c.take(rows).astype(dtype, copy=False) for c in (ours, theirs))
+        a, b = a.reshape(len(rows), -1), b.reshape(len(rows), -1)
+        out[part] = ((a != b) & ((a == a) | (b == b))).any(1)  # NaN agrees with NaN
+    return out

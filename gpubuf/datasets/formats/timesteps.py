@@ -1,0 +1,55 @@
+"""Rows that are dm_env time steps, as ExORL, V-D4RL and Dreamer store them.
+
+Each row has the action, reward and discount that led into its observation, so an episode's first
+row has fillers for them.
+"""
+
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+
+from gpubuf.datasets.align import Run
+from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.formats.table import Table, as_float, is_numeric
+
+
+def opens_with_filler(file: File) -> bool:
+    """Whether the first action and reward are zeros, and the last are not.
+
+    Steps that are aligned already can have the same keys, so without a telling name this decides.
+    """
+    columns = [file.columns[key] for key in ("action", "reward") if key in file.columns]
+    if not all(len(c) and is_numeric(c) for c in columns) or columns[0].dtype.kind != "f":
+        return False  # a discrete action of 0 is no sign
+    if any(column.take(np.array([0])).any() for column in columns):
+        return False
+    return len(columns[0]) == 1 or any(c.take(np.array([len(c) - 1])).any() for c in columns)
+
+
+def timestep_run(
+    table: Table,
+    lengths: np.ndarray,
+    observations: Columns,
+    *,
+    layout: Literal["HWC", "CHW"] = "HWC",
+    late_action: bool = True,
+    with_action: Collection[str] = (),
+) -> Run:
+    """`with_action` names the extras that describe how a row's action was chosen."""
+    results = table.results("reward")
+    terminated = None
+    if "discount" in table.columns:
+        discount = table.values("discount")
+        terminated = discount == 0
+        plain = terminated | (discount == 1)
+        plain[lengths.cumsum() - lengths] = True  # fillers
+        column = as_float(table.take("discount"))
+        (table.columns if plain.all() else results)["discount"] = column
+    if "is_terminal" in table.columns:
+        terminated = table.flags("is_terminal")
+    late = ("reward", "discount", "terminated", *((*results, *with_action) if late_action else ()))
+    return Run(
+        table.where, lengths, observations, results, table.columns, terminated,
+        late=late, layout=layout, left_out=table.left_out,
+    )  # fmt: skip

@@ -1,0 +1,144 @@
+"""From what the user names to runs: find the files, open them and recognise their format."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from gpubuf.datasets.align import Run, Unopened
+from gpubuf.datasets.containers.arrow import Arrow
+from gpubuf.datasets.containers.column import File
+from gpubuf.datasets.containers.errors import Refusal, blaming
+from gpubuf.datasets.containers.hdf5 import Hdf5
+from gpubuf.datasets.containers.npz import Npz
+from gpubuf.datasets.containers.pickles import OPENERS, Pickle
+from gpubuf.datasets.formats import FORMATS, dreamerv3, recognise
+from gpubuf.errors import FormatError
+from gpubuf.work import progress
+
+PathLike = str | os.PathLike[str]
+Source = PathLike | Iterable[PathLike]
+
+SIGNATURES: dict[tuple[bytes, ...], type[File]] = {
+    (b"PK",): Npz,
+    (b"\x89HDF",): Hdf5,
+    (b"ARROW1", b"PAR1"): Arrow,
+    (b"\x80", *OPENERS): Pickle,
+}
+KINDS = "npz, hdf5, pickle, Arrow or Parquet"
+DATA_FILE = re.compile(r".*\.(npz|h5|hdf5?|arrow|parquet|(pkl|pickle)(\.xz|\.gz)?)", re.I | re.S)
+
+
+class Scan(NamedTuple):
+    where: str  # for messages
+    format: str
+    file_count: int
+    entries: Sequence[Run | Unopened]
+
+
+def natural(path: Path) -> list[str | int]:
+    """A sort key under which 9 comes before 10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))]
+
+
+def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """The data files in and below a folder. Hidden files and those of other kinds are strays."""
+    if (real := folder.resolve()) in seen:  # links can form a loop
+        return
+    seen.add(real)
+    with blaming(folder):
+        entries = sorted(sorted(folder.iterdir()), key=natural)
+    for entry in entries:
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            yield from walk(entry, seen)
+        elif DATA_FILE.fullmatch(entry.name):
+            yield entry
+
+
+def without_aliases(paths: list[Path]) -> list[Path]:
+    """A file with several names, such as a link to the latest episode, keeps only its own."""
+    owners: dict[object, Path] = {}
+    for path in sorted(paths, key=Path.is_symlink):
+        status = path.stat() if path.exists() else None
+        owners.setdefault(
+            (status.st_dev, status.st_ino) if status and status.st_ino else path, path
+        )
+    kept = set(owners.values())
+    return [path for path in paths if path in kept]
+
+
+def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    files = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(given).expanduser().absolute()
+        if not path.exists():
+            raise FileNotFoundError(f"{path}: no such file or folder")
+        found = list(walk(path, set())) if path.is_dir() else [path]
+        if not found:
+            raise FormatError(f"{path}: holds no {KINDS} files")
+        files += found
+    if not files:
+        raise ValueError("the source is empty: it has no paths and no episodes")
+    return without_aliases(files)
+
+
+def open_file(path: Path) -> File:
+    with blaming(path):
+        if not path.is_file():
+            raise Refusal("is a broken link, or not a regular file")
+        with path.open("rb") as handle:
+            head = handle.read(8)
+        if not head:
+            raise Refusal("is empty")
+        for signatures, container in SIGNATURES.items():
+            if head.startswith(signatures):
+                return container(path)
+        if path.suffix.lower() in (".h5", ".hdf5"):  # its signature may follow a user block
+            return Hdf5(path)
+        raise Refusal(f"unknown kind of file: not {KINDS}")
+
+
+def of_one_format(files: Iterator[File], format: str | None) -> tuple[str, Iterator[File]]:
+    first = next(files)
+    name = format or recognise(first)
+
+    def checked(file: File) -> File:
+        if format is None and file is not first and (other := recognise(file)) != name:
+            raise FormatError(f"mixed formats: {first.path} is {name}, but {file.path} is {other}")
+        # The two share their keys but not their alignment, so nothing else would fail.
+        if name == "dreamer" and dreamerv3.matches(file):
+            raise FormatError(f"{file.path}: is a DreamerV3 chunk; its format is 'dreamerv3'")
+        return file
+
+    return name, map(checked, itertools.chain([first], files))
+
+
+@contextmanager
+def scanning(source: Source, format: str | None) -> Iterator[Scan]:
+    """A source's episodes, from its headers and flags. On leaving, every file is closed."""
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be one of {sorted(FORMATS)}, not {format!r}")
+    paths = find_files(source)
+    opened: list[File] = []
+
+    def in_turn() -> Iterator[File]:
+        for path in paths:
+            opened.append(open_file(path))
+            yield opened[-1]
+            opened[-1].close()  # there may be thousands
+            bar.update()
+
+    try:
+        with progress("scanning", len(paths), "file") as bar:
+            name, files = of_one_format(in_turn(), format)
+            entries = list(FORMATS[name].scan(files))
+        where = str(paths[0]) + " and the files after it" * (len(paths) > 1)
+        yield Scan(where, name, len(paths), entries)
+    finally:
+        for file in opened:
+            file.close()
