@@ -2,7 +2,9 @@
 
     python -m bench.reading
 
-The baseline loads every array of every file with the container's own library, and keeps them.
+The baseline loads every array of every file with the container's own library, and keeps them. For
+video it is PyAV's bare decode and scale, which keeps nothing, in the faster of two ways to use
+every core: the decoder's threads, or a thread for each file.
 Each measurement has a fresh process, and the files are in the page cache.
 """
 
@@ -18,21 +20,27 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import av
 import h5py
+import hdf5plugin
 import numpy as np
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import torch
+import zarr
 from PIL import Image
 
 import gpubuf
 
 Arrays = dict[str, Any]
 rng = np.random.default_rng(0)
+SCALED = (96, 128)  # for the cases whose name says so
 
 
 def floats(*shape: int) -> np.ndarray:
@@ -51,7 +59,7 @@ def results(rows: int) -> Arrays:
     return {"action": floats(rows, 6), "reward": floats(rows), "discount": np.ones(rows, "f4")}
 
 
-def save_hdf5(path: Path, arrays: Arrays, compression: str | None = None) -> None:
+def save_hdf5(path: Path, arrays: Arrays, compression: Any = None) -> None:
     with h5py.File(path, "w") as file:
         for key, values in arrays.items():
             file.create_dataset(key, data=values, compression=compression if values.ndim else None)
@@ -149,6 +157,64 @@ def storm_pixels(folder: Path) -> None:
     (folder / "demo.pkl").write_bytes(pickle.dumps(arrays))
 
 
+def pusht_zarr(folder: Path) -> None:
+    rows = 40 * 161
+    arrays = {"data/img": np.float32(frames(rows, 96, 96, 3)), "data/action": floats(rows, 2)}
+    arrays |= {"data/state": floats(rows, 5), "meta/episode_ends": np.arange(140, rows + 1, 140)}
+    group = zarr.open_group(folder / "pusht.zarr", mode="w", zarr_format=2)
+    for key, values in arrays.items():
+        group.create_array(key, data=values, chunks=(161, *values.shape[1:]))
+
+
+def stable_worldmodel_pixels(folder: Path) -> None:
+    rows, index = 100 * 101, {"ep_len": np.full(100, 101), "ep_offset": np.arange(100) * 101}
+    save_hdf5(folder / "pusht.h5", {"action": floats(rows, 2), "proprio": floats(rows, 4)} | index)
+    with h5py.File(folder / "pusht.h5", "a") as file:
+        options = {"chunks": (100, 96, 96, 3), **hdf5plugin.Blosc()}
+        file.create_dataset("pixels", data=frames(rows, 96, 96, 3), **options)
+
+
+def camera_video(path: Path, codec: str, count: int) -> None:
+    """A pan over a textured scene, at 640 by 480, with LeRobot's own settings."""
+    scene = np.asarray(Image.fromarray(frames(1, 96, 256, 3)[0]).resize((1280, 480)))
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream(codec, 30, options={"g": "2", "crf": "30"})
+        stream.height, stream.width = 480, 640
+        for step in range(count):
+            view = np.ascontiguousarray(scene[:, step % 640 :][:, :640])
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(view, "rgb24")))
+        file.mux(stream.encode())
+
+
+def lerobot(codec: str, files: int, rows: int) -> Callable[[Path], None]:
+    """Version 3.0, with episodes of 200 rows, and `rows` rows in each of its videos."""
+
+    def write(folder: Path) -> None:
+        (folder / "meta/episodes/0").mkdir(parents=True)
+        camera_video(folder / "0.mp4", codec, rows)
+        repeat(folder, "{}.mp4", files)
+        episode, step = np.divmod(np.arange(files * rows), 200)
+        video, start = np.divmod(np.arange(0, files * rows, 200), rows)
+        listed = {"episode_index": episode[::200], "length": 0 * video + 200}
+        for key in ("data/chunk_index", "data/file_index", "videos/cam/chunk_index"):
+            listed[key] = 0 * video
+        listed |= {"videos/cam/file_index": video, "videos/cam/from_timestamp": start / 30}
+        data = {
+            "episode_index": episode,
+            "timestamp": np.float32(step / 30),
+            "task_index": 0 * step,
+        }
+        tables = {"meta/episodes/0/0": listed, "data": data | {"action": [*floats(len(step), 7)]}}
+        for name, table in (tables | {"meta/tasks": {"task_index": [0], "task": ["pan"]}}).items():
+            pyarrow.parquet.write_table(pyarrow.table(table), folder / f"{name}.parquet")
+        info = {"codebase_version": "v3.0", "data_path": "data.parquet"}
+        info["video_path"] = "{file_index}.mp4"
+        features = {"cam": {"dtype": "video", "shape": [480, 640, 3]}}
+        (folder / "meta/info.json").write_text(json.dumps(info | {"features": features}))
+
+    return write
+
+
 CASES: dict[str, Callable[[Path], None]] = {
     "exorl states, npz": exorl_states,
     "drq-v2 stacked pixels, npz": drq_pixels,
@@ -163,6 +229,12 @@ CASES: dict[str, Callable[[Path], None]] = {
     "minari states, arrow": minari("arrow", 300, floats(1001, 39)),
     "minari states, parquet": minari("parquet", 300, floats(1001, 39)),
     "storm pixels, pickle": storm_pixels,
+    "diffusion policy pixels, zarr": pusht_zarr,
+    "stable-worldmodel pixels, hdf5 blosc": stable_worldmodel_pixels,
+    "lerobot video, av1, scaled": lerobot("libsvtav1", 12, 200),
+    "lerobot video, av1, full size": lerobot("libsvtav1", 6, 200),
+    "lerobot video, h264, scaled": lerobot("libx264", 12, 200),
+    "lerobot video, one av1 file, scaled": lerobot("libsvtav1", 1, 1600),
 }
 
 
@@ -183,7 +255,9 @@ def raw_file(path: Path) -> Any:
         case ".npz":
             with np.load(path) as file:
                 return dict(file)
-        case ".hdf5":
+        case ".zarr":
+            return [array[:] for _, array in zarr.open_group(path, mode="r")["data"].arrays()]
+        case ".hdf5" | ".h5":
             with h5py.File(path) as file:
                 return raw_hdf5(file)
         case ".pkl":
@@ -195,20 +269,40 @@ def raw_file(path: Path) -> Any:
             return pyarrow.parquet.ParquetFile(path).read()
 
 
+def bare_decode(path: Path, size: tuple[int, int] | None, threads: int) -> None:
+    """`threads=0` lets the decoder use every core."""
+    scaling = {"height": size[0], "width": size[1], "interpolation": "AREA"} if size else {}
+    scaler = av.video.reformatter.VideoReformatter()
+    with av.open(str(path)) as file:
+        file.streams.video[0].thread_type = "AUTO"
+        file.streams.video[0].thread_count = threads
+        for frame in file.decode(video=0):
+            scaler.reformat(frame, format="rgb24", **scaling).to_ndarray()
+
+
+def load(folder: Path, size: tuple[int, int] | None, way: str) -> Any:
+    videos = sorted(folder.glob("*.mp4"))
+    if way == "read":
+        return gpubuf.read(folder, device="cpu", size=size)
+    if way == "thread for each file":
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return list(pool.map(partial(bare_decode, size=size, threads=1), videos))
+    if videos:
+        return [bare_decode(path, size, threads=0) for path in videos]
+    return [raw_file(path) for path in sorted(folder.rglob("*.*"))]
+
+
 def resident(key: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
 
 
-def measure(folder: Path, raw: bool) -> dict[str, float]:
+def measure(folder: Path, size: tuple[int, int] | None, way: str) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start = resident("VmRSS"), time.perf_counter()
-    if raw:
-        kept: Any = [raw_file(path) for path in sorted(folder.rglob("*.*"))]
-    else:
-        kept = gpubuf.read(folder, device="cpu")
-    seconds, size = time.perf_counter() - start, 0 if raw else kept.nbytes
-    return {"seconds": seconds, "buffer": size, "beyond": resident("VmHWM") - before - size}
+    kept = load(folder, size, way)
+    seconds, nbytes = time.perf_counter() - start, kept.nbytes if way == "read" else 0
+    return {"seconds": seconds, "buffer": nbytes, "beyond": resident("VmHWM") - before - nbytes}
 
 
 def main() -> None:
@@ -218,8 +312,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     args = parser.parse_args()
     os.environ["TQDM_DISABLE"] = "1"  # bars would break up the table
+    os.environ["SVT_LOG"] = "1"  # and so would the AV1 encoder
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gpubuf", "h5py", "pyarrow.feather", "pyarrow.parquet"])
+    context.set_forkserver_preload(["gpubuf", "av", "h5py", "pyarrow.parquet", "zarr"])
     rows = []
     print("| Dataset | Buffer, MB | Raw, s | read, s | Speed | Peak beyond the buffer, MB |")
     print("|---|--:|--:|--:|--:|--:|")
@@ -227,16 +322,19 @@ def main() -> None:
         for name in [name for name in CASES if args.only in name]:
             with tempfile.TemporaryDirectory() as folder:
                 CASES[name](Path(folder))
-                turns = [True, False] * args.repeats
-                runs = [pool.apply(measure, (Path(folder), raw)) for raw in turns]
-            raw, ours = ([run["seconds"] for run in runs[i::2]] for i in (0, 1))
+                ways = ["read", "raw", *["thread for each file"] * ("video" in name)]
+                size = SCALED if "scaled" in name else None
+                jobs = [(Path(folder), size, way) for way in ways * args.repeats]
+                runs = [pool.apply(measure, job) for job in jobs]
+            ours, *others = ([r["seconds"] for r in runs[i :: len(ways)]] for i in range(len(ways)))
+            raw = min(others, key=statistics.median)
             row = {
                 "dataset": name,
-                "buffer_mb": runs[1]["buffer"] / 1e6,
+                "buffer_mb": runs[0]["buffer"] / 1e6,
                 "raw_s": statistics.median(raw),
                 "read_s": statistics.median(ours),
                 "speed": statistics.median(raw) / statistics.median(ours),
-                "peak_beyond_buffer_mb": max(run["beyond"] for run in runs[1::2]) / 1e6,
+                "peak_beyond_buffer_mb": max(run["beyond"] for run in runs[:: len(ways)]) / 1e6,
             }
             line = "| {} | {:.0f} | {:.2f} | {:.2f} | {:.0%} | {:.0f} |"
             print(line.format(*row.values()), flush=True)
@@ -244,7 +342,9 @@ def main() -> None:
     if not args.only:
         machine = {"cores": len(os.sched_getaffinity(0)), "platform": platform.machine()}
         machine |= {"python": platform.python_version()}
-        machine |= {module.__name__: module.__version__ for module in (np, torch, h5py, pyarrow)}
+        machine |= {
+            module.__name__: module.__version__ for module in (np, torch, h5py, pyarrow, zarr, av)
+        }
         args.out.mkdir(exist_ok=True)
         report = json.dumps({"machine": machine, "results": rows}, indent=1)
         (args.out / "reading-cpu.json").write_text(report + "\n")

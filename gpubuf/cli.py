@@ -1,18 +1,22 @@
 """The `gpubuf` command."""
 
 import argparse
+import re
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from gpubuf import checkpoint, preview
 from gpubuf.buffer import Buffer
+from gpubuf.datasets import read
 from gpubuf.datasets.dataset import Dataset
 from gpubuf.datasets.formats import FORMATS
 from gpubuf.fields import AnyField, Image
@@ -39,17 +43,41 @@ class Subject:
     envs: int = 1
 
 
+def reading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """What both commands pass on to the reader."""
+    options = {name: getattr(args, name) for name in ("format", "keys", "images", "size")}
+    return options | {"episodes": args.episodes and episode_choice(args.episodes)}
+
+
+def episode_choice(words: Sequence[str]) -> Iterator[int] | str:
+    """Numbers and ranges such as 0:50, or one split's name."""
+    spans = [re.fullmatch(r"(\d+)(?::(\d+))?", word) for word in words]
+    if len(words) == 1 and not spans[0]:
+        return words[0]
+    if not all(spans):
+        raise ValueError(f"--episodes takes numbers and ranges, or one split, not {words}")
+    return (n for s in spans if s for n in range(int(s[1]), int(s[2] or int(s[1]) + 1)))
+
+
 def open_dataset(args: argparse.Namespace) -> Subject:
-    dataset = Dataset(args.path, format=args.format, keys=args.keys)
+    dataset = Dataset(args.path, **reading_options(args))
     names = dataset.delivered
     fields = dataset.fields(names.values())
     others = [name for name in dataset.names.available if name not in names]
+    notes = {
+        "splits": ", ".join(dataset.splits),
+        "tasks": f"{len(tasks):,}, such as {tasks[0]!r}"
+        if (tasks := dataset.runs[0].tasks)
+        else "",
+        "other keys": ", ".join(others),
+    }
+    kind = "folder" if dataset.paths[0].is_dir() else "file"
     return Subject(
-        f"{dataset.format}, {counted(dataset.file_count, 'file')}",
+        f"{dataset.format}, {counted(len(dataset.paths), kind)}",
         {name: fields[name] for name in names},
         dataset.lengths,
         lambda keys, chosen: dataset.episodes({key: key for key in keys}, chosen),
-        {"other keys": ", ".join(others)} if others else {},
+        {label: text for label, text in notes.items() if text},
     )
 
 
@@ -182,21 +210,49 @@ def inspect(args: argparse.Namespace) -> None:
     if not 0 < args.fps <= FASTEST_GIF:
         raise ValueError(f"--fps must be above 0 and at most {FASTEST_GIF}, not {args.fps}")
     saved = len(args.path) == 1 and checkpoint.is_checkpoint(args.path[0])
+    saved = saved and all(value is None for value in reading_options(args).values())
     subject = open_checkpoint(args.path[0]) if saved else open_dataset(args)
     print(*report(subject), sep="\n")
     if args.sheet or args.gif:
         print("", *draw(subject, args), sep="\n")
 
 
-def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(prog="gpubuf", description="Tools for replay data.")
-    about = "Print the fields, episodes, returns and memory of a dataset or a checkpoint."
-    command = top.add_subparsers(required=True).add_parser("inspect", help=about, description=about)
-    command.set_defaults(run=inspect)
+def convert(args: argparse.Namespace) -> None:
+    """Steps pass through a store on disk beside the checkpoint, and need not fit in memory."""
+    target = args.checkpoint.expanduser().absolute()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{target} exists already; remove it, or name a new folder")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".gpubuf-", dir=target.parent) as folder:
+        buffer = read(args.path, device="cpu", store=Path(folder), **reading_options(args))
+        buffer.save(target)
+        print(
+            printable(f"wrote {target}: {counted(len(buffer), 'step')}, {size_text(buffer.nbytes)}")
+        )
+        del buffer  # Windows cannot remove a file that is mapped
+
+
+def add_command(commands: Any, run: Callable[[argparse.Namespace], None], about: str) -> Any:
+    """Returns its `add_argument`, once it has the arguments that say what to read."""
+    command = commands.add_parser(run.__name__, help=about, description=about)
+    command.set_defaults(run=run)
     add = command.add_argument
     add("path", nargs="+", type=Path, help="files or folders")
     add("--format", choices=sorted(FORMATS), metavar="NAME", help="%(choices)s (default: detect)")
+    add("--episodes", nargs="+", metavar="N", help="numbers, ranges such as 0:50, or a split")
     add("--keys", nargs="+", metavar="KEY", help="fields besides the action, reward and flags")
+    add("--images", nargs="*", metavar="KEY", help="the fields that are frames (default: detect)")
+    add("--size", nargs=2, type=int, metavar=("H", "W"), help="resize all frames")
+    return add
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="gpubuf", description="Tools for replay data.")
+    commands = top.add_subparsers(required=True)
+    add = add_command(commands, convert, "Decode a dataset once, into a checkpoint.")
+    add("checkpoint", type=Path, help="a new folder")
+    about = "Print the fields, episodes, returns and memory of a dataset or a checkpoint."
+    add = add_command(commands, inspect, about)
     add("--sheet", type=Path, metavar="PNG", help="write a contact sheet of one episode")
     add("--gif", type=Path, help="write a GIF of one episode")
     add("--episode", type=int, default=0, metavar="N", help="which to draw (default: 0; last: -1)")

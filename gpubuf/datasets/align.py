@@ -37,7 +37,8 @@ class Run:
     successors: Columns = field(default_factory=dict)
     late: Collection[str] = ()  # stored one row later, with the observation that they led to
     backwards: bool = False  # each episode is stored last step first
-    offsets: np.ndarray | None = None  # each episode's first row, unless they lie end to end
+    # Each episode's first row and the arrays' length, unless the episodes fill them end to end.
+    within: tuple[np.ndarray, int] | None = None
     layout: Literal["HWC", "CHW"] = "HWC"  # of frames whose shape leaves it open
     declared: Mapping[str, AnyField] = field(default_factory=dict)  # fields that need no guess
     left_out: Mapping[str, str] = field(default_factory=dict)  # unreadable observations, and why
@@ -51,11 +52,11 @@ class Run:
 
     @cached_property
     def starts(self) -> np.ndarray:
-        return self.lengths.cumsum() - self.lengths if self.offsets is None else self.offsets
+        return self.lengths.cumsum() - self.lengths if self.within is None else self.within[0]
 
     @cached_property
     def rows(self) -> int:
-        return int((self.starts + self.lengths).max())
+        return int(self.lengths.sum()) if self.within is None else self.within[1]
 
     @cached_property
     def closing(self) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpubuf import arguments
 from gpubuf.datasets.align import Run, Unopened
+from gpubuf.work import progress
 
 Episodes = Iterable[int] | str | None
 
@@ -39,10 +40,13 @@ def numbered(where: str, numbers: np.ndarray, episodes: Iterable[int]) -> np.nda
     return np.array(places, int)
 
 
+def splits_of(entries: Sequence[Run | Unopened]) -> list[str]:
+    return sorted({split for entry in entries for split in entry.splits})
+
+
 def in_split(where: str, entries: Sequence[Run | Unopened], name: str) -> np.ndarray:
     """Bool `[entries]`."""
-    known = sorted({split for entry in entries for split in entry.splits})
-    if name not in known:
+    if name not in (known := splits_of(entries)):
         raise ValueError(f"{where}: has no split {name!r}; its files define {known or 'none'}")
     return np.array([name in entry.splits for entry in entries])
 
@@ -71,7 +75,11 @@ def choose(
     ours = chosen[rank::world_size]
     opened = {*entry[ours].tolist()} or {int(entry[chosen[0]])}  # an empty shard has fields too
     kept = [i for i in np.unique(entry[chosen]) if i in opened or isinstance(entries[i], Run)]
-    runs = [e if isinstance(e := entries[i], Run) else e.open() for i in kept]
+    runs = []
+    with progress("scanning", len(kept), "episode") as bar:
+        for place in kept:
+            runs.append(e if isinstance(e := entries[place], Run) else e.open())
+            bar.update()
     run = np.searchsorted(kept, entry[ours])
     places = (counts[kept].cumsum() - counts[kept])[run] + index[ours]
     return Choice(runs, run, index[ours], np.concatenate([r.steps for r in runs])[places])

@@ -14,7 +14,7 @@ from gpubuf.datasets import frames
 from gpubuf.datasets.align import FLAGS, Steps
 from gpubuf.datasets.blocks import Blocks
 from gpubuf.datasets.casting import as_numpy, exactly
-from gpubuf.datasets.choosing import Choice, Episodes, choose
+from gpubuf.datasets.choosing import Choice, Episodes, choose, splits_of
 from gpubuf.datasets.containers.column import NUMERIC, Column, common_type
 from gpubuf.datasets.containers.errors import blaming
 from gpubuf.datasets.formats.table import checked_column, plain_field
@@ -51,7 +51,8 @@ class Dataset:
         self.size = None if size is None else checked_size(size)
         self.relabel = relabel
         with scanning(source, format) as scan:
-            self.where, self.format, self.file_count = scan.where, scan.format, scan.file_count
+            self.where, self.format, self.paths = scan.where, scan.format, scan.paths
+            self.splits = splits_of(scan.entries)
             self.choice = choose(self.where, scan.entries, episodes, shard)
         self.runs, self.lengths = self.choice.runs, self.choice.steps
         self.names = Names(self.where, self.runs, rename or {}, ["reward"] if relabel else [])
@@ -70,13 +71,21 @@ class Dataset:
         for name in sources:
             unread = name == "reward" and not all(name in run.results for run in self.runs)
             if name not in FLAGS and not (unread and self.relabel):
-                column = common_type([checked_column(run, name) for run in self.runs])
+                column = self._checked(name)
                 with blaming(f"{self.runs[0].where}, {name!r}"):
                     field = self._field(name, column, name in plain)
                     if isinstance(field, Image) and self.size:
                         field = frames.resized(field, self.size)
                 fields[name] = field
         return fields | dict.fromkeys(FLAGS, Field((), torch.bool))
+
+    def _checked(self, name: str) -> Column:
+        """A column of the shape and dtype that hold this source in every run."""
+        columns = [checked_column(run, name) for run in self.runs]
+        for file in dict.fromkeys(file for column in columns for file in column.files):
+            with blaming(file.path):
+                file.check_present()
+        return common_type(columns)
 
     def _field(self, name: str, column: Column, plain: bool) -> AnyField:
         run = self.runs[0]

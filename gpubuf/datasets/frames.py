@@ -11,6 +11,7 @@ import torch
 from gpubuf.datasets.casting import exactly
 from gpubuf.datasets.containers.column import Column, Shape
 from gpubuf.datasets.containers.errors import Refusal
+from gpubuf.datasets.containers.video import Video
 from gpubuf.errors import FormatError
 from gpubuf.fields import Image, squeezed
 
@@ -76,6 +77,11 @@ def as_frames(column: Column, image: Image) -> Column:
         column = column.map(partial(exactly, dtype=torch.uint8), column.shape, np.uint8)
     if squeezed(column.shape) == squeezed(image.shape):
         return column
+    if isinstance(video := column.segments[0].file, Video):
+        video.size = image.shape[0], image.shape[1]
+        return Column(
+            (column.segments[0]._replace(row_bytes=image.nbytes),), image.shape, column.dtype
+        )
     return column.map(partial(average_areas, image=image), image.shape, np.uint8)
 
 

@@ -3,24 +3,28 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gpubuf.buffer import Buffer
 from gpubuf.datasets.align import Run, Unopened
+from gpubuf.datasets.containers import zarrs
 from gpubuf.datasets.containers.arrow import Arrow
+from gpubuf.datasets.containers.buffers import Stored, is_checkpoint, load_checkpoint
 from gpubuf.datasets.containers.column import File
 from gpubuf.datasets.containers.errors import Refusal, blaming
 from gpubuf.datasets.containers.hdf5 import Hdf5
 from gpubuf.datasets.containers.npz import Npz
 from gpubuf.datasets.containers.pickles import OPENERS, Pickle
-from gpubuf.datasets.formats import FORMATS, dreamerv3, recognise
+from gpubuf.datasets.formats import FORMATS, dreamerv3, native, recognise
+from gpubuf.datasets.formats.lerobot_meta import INFO, LeRobotFolder
 from gpubuf.errors import FormatError
 from gpubuf.work import progress
 
 PathLike = str | os.PathLike[str]
-Source = PathLike | Iterable[PathLike]
+Source = PathLike | Iterable[PathLike] | Buffer | Iterable[Mapping[str, Any]]
 
 SIGNATURES: dict[tuple[bytes, ...], type[File]] = {
     (b"PK",): Npz,
@@ -28,14 +32,16 @@ SIGNATURES: dict[tuple[bytes, ...], type[File]] = {
     (b"ARROW1", b"PAR1"): Arrow,
     (b"\x80", *OPENERS): Pickle,
 }
-KINDS = "npz, hdf5, pickle, Arrow or Parquet"
-DATA_FILE = re.compile(r".*\.(npz|h5|hdf5?|arrow|parquet|(pkl|pickle)(\.xz|\.gz)?)", re.I | re.S)
+KINDS = "npz, hdf5, pickle, Arrow, Parquet or zarr"
+DATA_FILE = re.compile(
+    r".*\.(npz|h5|hdf5?|arrow|parquet|zarr\.zip|(pkl|pickle)(\.xz|\.gz)?)", re.I | re.S
+)
 
 
 class Scan(NamedTuple):
     where: str  # for messages
     format: str
-    file_count: int
+    paths: Sequence[Path]
     entries: Sequence[Run | Unopened]
 
 
@@ -44,12 +50,22 @@ def natural(path: Path) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))]
 
 
+def folder_container(folder: Path) -> type[File] | None:
+    """Some datasets are a folder, which is then not searched for others."""
+    if (folder / INFO).is_file():
+        return LeRobotFolder
+    return zarrs.Zarr if any((folder / mark).is_file() for mark in zarrs.MARKS) else None
+
+
 def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """The data files in and below a folder. Hidden files and those of other kinds are strays."""
     if (real := folder.resolve()) in seen:  # links can form a loop
         return
     seen.add(real)
     with blaming(folder):
+        if folder_container(folder):
+            yield folder
+            return
         entries = sorted(sorted(folder.iterdir()), key=natural)
     for entry in entries:
         if entry.name.startswith("."):
@@ -78,23 +94,27 @@ def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
         path = Path(given).expanduser().absolute()
         if not path.exists():
             raise FileNotFoundError(f"{path}: no such file or folder")
-        found = list(walk(path, set())) if path.is_dir() else [path]
+        found = list(walk(path, set())) if path.is_dir() and not is_checkpoint(path) else [path]
         if not found:
             raise FormatError(f"{path}: holds no {KINDS} files")
         files += found
-    if not files:
-        raise ValueError("the source is empty: it has no paths and no episodes")
     return without_aliases(files)
 
 
 def open_file(path: Path) -> File:
+    if is_checkpoint(path):
+        return Stored(load_checkpoint(path), path)
     with blaming(path):
+        if container := folder_container(path):
+            return container(path)
         if not path.is_file():
             raise Refusal("is a broken link, or not a regular file")
         with path.open("rb") as handle:
             head = handle.read(8)
         if not head:
             raise Refusal("is empty")
+        if head.startswith(b"PK") and path.suffix != ".npz" and zarrs.is_zipped_zarr(path):
+            return zarrs.Zarr(path)
         for signatures, container in SIGNATURES.items():
             if head.startswith(signatures):
                 return container(path)
@@ -119,11 +139,7 @@ def of_one_format(files: Iterator[File], format: str | None) -> tuple[str, Itera
 
 
 @contextmanager
-def scanning(source: Source, format: str | None) -> Iterator[Scan]:
-    """A source's episodes, from its headers and flags. On leaving, every file is closed."""
-    if format is not None and format not in FORMATS:
-        raise ValueError(f"format must be one of {sorted(FORMATS)}, not {format!r}")
-    paths = find_files(source)
+def scanning_files(paths: list[Path], format: str | None) -> Iterator[Scan]:
     opened: list[File] = []
 
     def in_turn() -> Iterator[File]:
@@ -138,7 +154,34 @@ def scanning(source: Source, format: str | None) -> Iterator[Scan]:
             name, files = of_one_format(in_turn(), format)
             entries = list(FORMATS[name].scan(files))
         where = str(paths[0]) + " and the files after it" * (len(paths) > 1)
-        yield Scan(where, name, len(paths), entries)
+        yield Scan(where, name, paths, entries)
     finally:
         for file in opened:
             file.close()
+
+
+def scanning(source: Source, format: str | None) -> AbstractContextManager[Scan]:
+    """A source's episodes, from its headers and flags. On leaving, every file is closed."""
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be one of {sorted(FORMATS)}, not {format!r}")
+    if isinstance(source, Mapping):
+        raise TypeError("source is one mapping; to read it as an episode, put it in a list")
+    items: Iterator[Any] = iter(
+        [source] if isinstance(source, str | os.PathLike | Buffer) else source
+    )
+    if (first := next(items, None)) is None:
+        raise ValueError("the source is empty: it has no paths and no episodes")
+    items = itertools.chain([first], items)
+    if isinstance(first, str | os.PathLike):
+        return scanning_files(find_files(items), format)
+    if format not in (None, "gpubuf"):
+        raise ValueError(
+            f"format={format!r} is for files; buffers and episodes are aligned already"
+        )
+    if isinstance(first, Buffer):
+        runs = [native.from_buffer(Stored(buffer)) for buffer in items]
+    else:
+        runs = list(native.from_episodes(items))
+    return nullcontext(
+        Scan(runs[0].where if isinstance(first, Buffer) else "the episodes", "gpubuf", [], runs)
+    )

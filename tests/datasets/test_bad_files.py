@@ -4,6 +4,7 @@ import faulthandler
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -21,6 +22,11 @@ ALL = {name: write for name, (_, write) in fx.WRITERS.items()} | {
     "storm-5": lambda folder, episodes: fx.write_storm(folder, episodes, 5),
     "ogbench": fx.write_ogbench,
     "libero": fx.write_libero,
+}
+FOLDERS = {
+    "zarr": fx.write_zarr,
+    "lerobot-v2": lambda folder, _: fx.write_lerobot(folder, fx.robot_episodes((3, 2)), "v2.1"),
+    "lerobot-v3": lambda folder, _: fx.write_lerobot(folder, fx.robot_episodes((3, 2))),
 }
 
 
@@ -296,10 +302,11 @@ def damaged(data, rng):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ALL | FOLDERS)
 def test_damaged_copies_read_or_are_refused(tmp_path, name, trials=60):
     truth = rollouts((3, 2), frame=(32, 32, 3) if name == "minari-arrow" else None)
-    files = find_files(ALL[name](tmp_path, truth))
+    written = (ALL | FOLDERS)[name](tmp_path, truth)
+    files = find_files(written) if name in ALL else sorted(filter(Path.is_file, written.rglob("*")))
     whole = list(read_episodes(tmp_path))
     rng, refusals = np.random.default_rng(0), 0
     faulthandler.dump_traceback_later(trials, exit=True, file=sys.__stderr__)  # ends any hang

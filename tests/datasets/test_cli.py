@@ -1,4 +1,4 @@
-"""`gpubuf inspect`."""
+"""`gpubuf inspect` and `gpubuf convert`."""
 
 import re
 
@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 import dataset_fixtures as fx
+from gpubuf import Buffer, read
 from gpubuf.cli import main
 
 
@@ -76,3 +77,39 @@ def test_names_from_files_stay_text(tmp_path, capsys):
     for text in (out, err):
         assert r"\x1b[2J\n\x9b\u202e" in text
         assert text.replace("\n", "").isprintable()
+
+
+def test_report_on_lerobot(tmp_path, capsys):
+    fx.write_lerobot(tmp_path, fx.robot_episodes())
+    out = inspect(capsys, tmp_path, "--episodes", 0, "2:4", "--size", 8, 12)[1]
+    assert {
+        "format lerobot, 1 folder",
+        "steps 39",
+        "splits test, train",
+        "tasks 2, such as 'push'",
+        "observation.images.cam uint8 (8, 12, 3) HWC image 11.2 kB",
+    } <= set(out.splitlines())
+    assert "steps 26" in inspect(capsys, tmp_path, "--episodes", "test")[1]
+
+
+def test_convert_writes_what_read_gives_and_nothing_else(tmp_path, capsys):
+    source, target = fx.write_lerobot(tmp_path / "source", fx.robot_episodes()), tmp_path / "out/a"
+    command = [
+        "convert",
+        str(source),
+        str(target),
+        "--size",
+        "4",
+        "6",
+        "--keys",
+        "observation.images",
+    ]
+    assert main(command) == 0
+    buffer, wanted = Buffer.load(target, mmap=True), read(source, size=(4, 6), keys=command[-1:])
+    fx.assert_episodes([fx.stored(buffer)], [fx.stored(wanted)])
+    assert buffer.fields["observation.images.cam"].shape == (4, 6, 3)
+    assert buffer.extra == {"tasks": ["push", "öffnen"]}
+    assert main(command) == 1 and "exists already" in capsys.readouterr().err
+    next(source.rglob("*.mp4")).write_bytes(b"damaged")
+    assert main([*command[:2], str(target.with_name("b"))]) == 1
+    assert list(target.parent.iterdir()) == [target]

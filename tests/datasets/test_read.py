@@ -282,7 +282,8 @@ def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):
 
 
 def test_importing_needs_no_extra():
-    code = "import sys, gpubuf.cli; print(sys.modules.keys() & {'h5py', 'PIL', 'pyarrow'})"
+    extras = {"h5py", "hdf5plugin", "PIL", "pyarrow", "av", "zarr"}
+    code = f"import sys, gpubuf.cli; print(sys.modules.keys() & {extras})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -3,6 +3,7 @@
 import lzma
 import pickle
 
+import av
 import h5py
 import numpy as np
 import pytest
@@ -22,6 +23,9 @@ TOTALS = [
     ("minari/door-human-v2", "minari", 25, 6729 + 25, 0, 20070.3308),
     ("maniskill", "maniskill", 2, 100 + 2, 0, 2.180841),
     ("robomimic/robosuite_wipe_demo.hdf5", "robomimic", 1, 174, 0, None),
+    ("diffusion_policy", "diffusion_policy", 20, 2598, 0, None),
+    ("lerobot/written_v21", "lerobot", 3, 68 + 3, 3, 791),
+    ("lerobot/written_v30", "lerobot", 3, 68 + 3, 3, 791),
 ]
 
 
@@ -78,3 +82,31 @@ def test_d4rl_next_steps_are_its_next_observations(real_data):
         np.testing.assert_array_equal(ours["obs"][~ours["is_first"]], raw["next_observations"])
         np.testing.assert_array_equal(ours["obs"][~ours["is_last"]], raw["observations"])
         np.testing.assert_array_equal(ours["action"][~ours["is_last"]], raw["actions"])
+
+
+def test_pusht_frames_become_bytes(real_data):
+    steps = read(real_data / "diffusion_policy/pusht_first_20.zarr", device="cpu").steps()
+    assert steps["img"].numpy().dtype == np.uint8
+    assert steps["img"].numpy().sum(dtype=int) == 17_908_932_349
+    assert steps["action"].double().sum() == 1_283_072
+
+
+@pytest.mark.parametrize("version", ["v21", "v30"])
+def test_lerobot_frames_are_those_of_their_rows(real_data, version):
+    steps = joined(read_episodes(real_data / f"lerobot/written_{version}", episodes=[2, 0, 1]))
+    steps = {key: values[~steps["is_last"]] for key, values in steps.items()}
+    rows = np.r_[51:68, 0:51]
+    np.testing.assert_array_equal(steps["action"][:, 0], rows)
+    assert (rows == steps["observation.images.png"].T).all()
+    assert np.abs(steps["observation.images.cam"].T - 3 * rows).max() <= 2
+
+
+def test_a_partial_download_of_a_real_robot(real_data):
+    folder, key = real_data / "lerobot/g1_partial", "observation.images.cam_high"
+    (full,) = read_episodes(folder, episodes=[29])
+    with av.open(str(next(folder.rglob("*.mp4")))) as video:
+        for ours, frame in zip(full[key], video.decode(video=0), strict=True):
+            assert np.array_equal(ours, frame.to_ndarray(format="rgb24"))
+    (small,) = read_episodes(folder, episodes=[29], size=(96, 128))
+    means = full[key][::20].reshape(-1, 96, 5, 128, 5, 3).mean((2, 4))
+    assert np.abs(small[key][::20] - means).mean() < 1.5

@@ -46,6 +46,9 @@ class File:
         """Rows `start` to `stop`. Reading an array front to back must be cheap."""
         raise NotImplementedError
 
+    def check_present(self) -> None:
+        """Refuse a file that was listed unopened and is missing, before others are decoded."""
+
     def check_written(self, key: str, rows: np.ndarray) -> None:
         """Refuse rows that the file declares but does not hold, and would make up."""
 

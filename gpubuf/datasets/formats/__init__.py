@@ -9,9 +9,11 @@ from types import ModuleType
 from gpubuf.datasets.containers.column import File
 from gpubuf.datasets.formats import (
     d4rl,
+    diffusion_policy,
     dreamer,
     dreamerv3,
     exorl,
+    lerobot,
     libero,
     macaw,
     maniskill,
@@ -19,6 +21,7 @@ from gpubuf.datasets.formats import (
     native,
     ogbench,
     robomimic,
+    stable_worldmodel,
     storm,
     storm_aligned,
     vd4rl,
@@ -27,6 +30,9 @@ from gpubuf.errors import FormatError
 
 # The first that matches wins.
 FORMATS: dict[str, ModuleType] = {
+    "lerobot": lerobot,
+    "diffusion_policy": diffusion_policy,
+    "stable_worldmodel": stable_worldmodel,
     "gpubuf": native,
     "storm_aligned": storm_aligned,
     "storm": storm,

@@ -1,27 +1,33 @@
-"""gpubuf's own steps: episodes as `read_episodes` gives them, which come back unchanged."""
+"""gpubuf's own steps: saved episodes, buffers and iterables, which come back unchanged."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gpubuf.datasets.align import FLAGS, Run
-from gpubuf.datasets.containers.column import File
+from gpubuf.datasets.containers.buffers import Stored
+from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.containers.spool import Spool
+from gpubuf.datasets.fitting import field_like
 from gpubuf.datasets.formats.table import TEXT, Table, plain_field, whole_file
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField
 
 
 def matches(file: File) -> bool:
-    return file.columns.keys() >= {*FLAGS} and "is_terminal" not in file.columns
+    keys = file.columns.keys()
+    return isinstance(file, Stored) or (keys >= {*FLAGS} and "is_terminal" not in keys)
 
 
-def describe(table: Table, declared: Mapping[str, AnyField] | None = None) -> Run:
+def describe(table: Table, stored: Stored | None = None) -> Run:
     """Flags that are missing, or were sliced away with an episode's ends, are filled in."""
     terminated, truncated, first, last = (table.flags(key, required=False) for key in FLAGS)
-    lengths = table.lengths(first=first, last=last)
+    lengths = table.lengths(first=first, last=last) if stored is None else stored.lengths
     ends = lengths.cumsum() - 1
-    flagged = terminated | truncated
-    closed = last[ends] | (flagged[ends - 1] & (lengths > 1))
+    closed = last[ends] if stored is None else stored.closed
+    closed = closed | ((terminated | truncated)[ends - 1] & (lengths > 1))
     truncated[ends] |= ~closed & ~terminated[ends]
 
     text = {key: TEXT for key, column in table.columns.items() if column.dtype.kind in "SU"}
@@ -30,16 +36,39 @@ def describe(table: Table, declared: Mapping[str, AnyField] | None = None) -> Ru
         raise FormatError(f"{table.where}: holds nothing but flags")
     outcomes = [*table.find("action", required=False), "reward", "discount"]
     results = {key: columns.pop(key) for key in outcomes if key in columns}
-    if declared is None:  # only bytes with three axes can have been frames
-        plain = {k: c for k, c in columns.items() if (c.dtype, len(c.shape)) != (np.uint8, 3)}
-        declared = {key: plain_field(column) for key, column in plain.items()}
+    # Only bytes with three axes can have been frames.
+    plain = {k: c for k, c in columns.items() if (c.dtype, len(c.shape)) != (np.uint8, 3)}
+    declared: dict[str, AnyField] = {key: plain_field(column) for key, column in plain.items()}
     return Run(
         table.where, lengths, columns, results, {}, terminated, truncated,
         final="verbatim", declared=declared, left_out=text,
     )  # fmt: skip
 
 
+def from_buffer(stored: Stored) -> Run:
+    """Its fields stay as they are declared, but not where they are stored."""
+    fields, extra = stored.buffer.fields, stored.buffer.extra
+    run = describe(Table(stored.path, stored.columns, next(iter(fields))), stored)
+    run.declared = {name: replace(field_like(field), store=None) for name, field in fields.items()}
+    run.tasks = extra.get("tasks") if isinstance(extra, Mapping) else None
+    return run
+
+
+def from_episodes(episodes: Iterable[Mapping[str, Any]]) -> Iterator[Run]:
+    spool = Spool()
+    for number, episode in enumerate(episodes):
+        columns = spool.add(number, episode)
+        yield describe(Table(f"episode {number}", columns, counted(columns)))
+
+
+def counted(columns: Columns) -> str:
+    """The column whose rows count the steps."""
+    return "is_first" if "is_first" in columns else next(iter(columns), "action")
+
+
 def scan(files: Iterable[File]) -> Iterator[Run]:
     for file in files:
-        counted = "is_first" if "is_first" in file.columns else next(iter(file.columns), "action")
-        yield describe(whole_file(file, counted))
+        if isinstance(file, Stored):
+            yield from_buffer(file)
+        else:
+            yield describe(whole_file(file, counted(file.columns)))

@@ -57,7 +57,7 @@ def checked_column(run: Run, name: str) -> Column:
             "name the fields to read with keys="
         )
     check_numeric(where, name, column)
-    if name in run.observations or len(run.lengths) > 1:
+    if name in run.observations or len(run.lengths) > 1 or run.within:
         check_rows(where, name, column, run.rows)
     else:  # one episode's array may go with its actions or with its observations
         check_rows(where, name, column, run.rows, run.rows + (-1 if run.final == "row" else 1))
@@ -139,6 +139,15 @@ class Table:
     def values(self, key: str) -> np.ndarray:
         """Read a column of one number a row, as `[rows]`, and leave it in the table."""
         return self._scalars(key).read()
+
+    def counts(self, key: str) -> np.ndarray:
+        """Read a column that counts rows for each episode, as int64 `[episodes]`."""
+        if self.rows > MOST_EPISODES:
+            raise FormatError(f"{self.where}: has over {MOST_EPISODES:,} episodes")
+        values = self.values(key)
+        if not ((values >= 0) & (values <= MOST_ROWS) & (values == values.round())).all():
+            raise FormatError(f"{self.where}: {key!r} should hold counts up to {MOST_ROWS:,}")
+        return values.astype(np.int64)
 
     def flags(self, key: str, required: bool = True) -> np.ndarray:
         """Take a column of 0 and 1, as bool `[rows]`. One that may be absent is then all False."""

@@ -1,0 +1,43 @@
+"""A `Buffer` or a checkpoint, as columns that hold its episodes end to end."""
+
+from pathlib import Path
+
+import numpy as np
+
+from gpubuf.buffer import Buffer
+from gpubuf.datasets.casting import as_numpy, host_dtype
+from gpubuf.datasets.containers.column import BandedFile
+from gpubuf.datasets.containers.errors import Refusal
+from gpubuf.errors import FormatError
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / "manifest.json").is_file() and any(path.glob("gpubuf-*.safetensors"))
+
+
+def load_checkpoint(path: Path) -> Buffer:
+    try:
+        return Buffer.load(path, device="cpu", mmap=True)
+    except FormatError:
+        raise
+    except ValueError:  # several ranks saved it, and one process cannot map their shards
+        return Buffer.load(path, device="cpu")
+
+
+class Stored(BandedFile):
+    def __init__(self, buffer: Buffer, path: Path = Path("<buffer>")) -> None:
+        super().__init__(path)
+        self.buffer = buffer
+        listed = buffer.episodes()  # type: ignore[attr-defined]
+        table = {key: as_numpy(values) for key, values in listed.items()}
+        self.ids, self.lengths, self.closed = table["id"], table["length"], table["closed"]
+        self.starts = self.lengths.cumsum() - self.lengths
+        for name, field in buffer.fields.items():
+            self.declare(name, (int(self.lengths.sum()), *field.shape), host_dtype(field.dtype))
+
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
+        index = int(self.starts.searchsorted(start, "right")) - 1
+        steps = self.buffer.episode(index, [key, "id"])  # type: ignore[attr-defined]
+        if steps["id"][0] != self.ids[index]:
+            raise Refusal("has changed since reading began; read a copy of it")
+        return int(self.starts[index]), as_numpy(steps[key][: self.lengths[index]])
