@@ -37,6 +37,7 @@ import zarr
 from PIL import Image
 
 import gpubuf
+from gpubuf.datasets.containers.video import use_threads
 
 Arrays = dict[str, Any]
 rng = np.random.default_rng(0)
@@ -269,13 +270,13 @@ def raw_file(path: Path) -> Any:
             return pyarrow.parquet.ParquetFile(path).read()
 
 
-def bare_decode(path: Path, size: tuple[int, int] | None, threads: int) -> None:
-    """`threads=0` lets the decoder use every core."""
+def bare_decode(path: Path, size: tuple[int, int] | None, threaded: bool) -> None:
     scaling = {"height": size[0], "width": size[1], "interpolation": "AREA"} if size else {}
     scaler = av.video.reformatter.VideoReformatter()
     with av.open(str(path)) as file:
-        file.streams.video[0].thread_type = "AUTO"
-        file.streams.video[0].thread_count = threads
+        file.streams.video[0].thread_count = 1
+        if threaded:
+            use_threads(file.streams.video[0])
         for frame in file.decode(video=0):
             scaler.reformat(frame, format="rgb24", **scaling).to_ndarray()
 
@@ -286,9 +287,9 @@ def load(folder: Path, size: tuple[int, int] | None, way: str) -> Any:
         return gpubuf.read(folder, device="cpu", size=size)
     if way == "thread for each file":
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            return list(pool.map(partial(bare_decode, size=size, threads=1), videos))
+            return list(pool.map(partial(bare_decode, size=size, threaded=False), videos))
     if videos:
-        return [bare_decode(path, size, threads=0) for path in videos]
+        return [bare_decode(path, size, threaded=True) for path in videos]
     return [raw_file(path) for path in sorted(folder.rglob("*.*"))]
 
 

@@ -49,6 +49,13 @@ class Blocks:
             name: np.zeros((len(block), *field.shape), host_dtype(field.dtype))
             for name, field in self.fields.items()
         }
+        for piece in self.anywhere(block.start, block.stop):  # one, unless an episode is longer
+            part = slice(piece.start - block.start, piece.stop - block.start)
+            ends = last and piece.stop == block.stop
+            self._fill(piece, {name: rows[part] for name, rows in steps.items()}, ends)
+        return steps
+
+    def _fill(self, block: range, steps: Steps, last: bool) -> None:
         numbers = np.arange(block.start, block.stop)
         episodes = self.edges.searchsorted(numbers, "right") - 1
         times, runs = numbers - self.edges[episodes], self.choice.run[episodes]
@@ -64,7 +71,6 @@ class Blocks:
             finish(file)
         self._open = unfinished
         run_reads(reads, keep_open=unfinished)
-        return steps
 
     def read(self, blocks: Sequence[range]) -> Generator[Steps, None, None]:
         """Each block as arrays `[steps, ...]`. Drop one before asking for the next."""

@@ -15,7 +15,7 @@ from gpubuf.datasets import blocks
 @pytest.mark.parametrize("final", [True, False])
 def test_episodes_come_back_unchanged(final):
     episodes = [expected(rollout, final) for rollout in rollouts(frame=(3, 6, 5))]
-    assert_episodes(read_episodes(iter(episodes)), episodes)
+    assert_episodes(read_episodes(dict(reversed(e.items())) for e in episodes), episodes)
     buffer = read(episode for episode in episodes)
     assert buffer.frozen and buffer.capacity == len(buffer)
     assert buffer.fields["obs"] == Image((3, 6, 5), layout="CHW")

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 
 import dataset_fixtures as fx
 from gpubuf import FormatError, read_episodes
@@ -74,6 +75,23 @@ def overlapping_npz(path):
         archive.filelist *= 50
 
 
+def declared_zarr(path):
+    group = zarr.open_group(path, mode="w", zarr_format=2)
+    group.create_array("meta/episode_ends", data=np.array([10**8]))
+    for key in ("state", "action"):
+        group.create_array(f"data/{key}", shape=(10**8,), dtype="u1", chunks=(100,))
+
+
+def looped_zarr(path):
+    (zarr.open_group(path, mode="w", zarr_format=2).store.root / "again").symlink_to(path)
+
+
+def counted_minari(path):
+    path.mkdir()
+    metadata = fx.write_minari(path, fx.rollouts(), "arrow") / "data/metadata.json"
+    metadata.write_text('{"total_episodes": 1000000000}')
+
+
 def raw(data):
     return lambda path: path.write_bytes(data)
 
@@ -95,6 +113,9 @@ BOMBS = [
     (raw(lzma.compress(b"\x80\x04" + b"N" * 10**7, preset=0)), "values for each"),
     (lying_npz, "declares more bytes"),
     (overlapping_npz, "overlap"),
+    (declared_zarr, "chunk 0 is missing"),
+    (looped_zarr, "twice"),
+    (counted_minari, "over 1,000,000 episodes"),
 ]
 
 

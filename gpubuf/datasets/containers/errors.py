@@ -11,6 +11,7 @@ from gpubuf.errors import FormatError
 MOST_ROWS = 10**8  # of one array
 MOST_ROW_BYTES = 256 << 20
 MOST_EPISODES = 10**7  # of one file
+MOST_LISTED = 10**6  # episodes or tasks that one file of metadata counts
 MOST_NESTING = 32
 MOST_SHARING = 64  # how many times larger a file may grow when its references are followed
 

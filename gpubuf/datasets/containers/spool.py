@@ -1,5 +1,6 @@
 """Episodes from an iterable, kept in a temporary file: a buffer must know its size beforehand."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Mapping
@@ -31,7 +32,7 @@ class Spool(File):
                 array = as_numpy(value)
             if not array.ndim:
                 raise FormatError(f"{self.path}, {key!r}: is one value, not one for each step")
-            self.offsets[key] = self.stream.tell()
+            self.offsets[key] = self.stream.seek(0, os.SEEK_END)  # reads move it
             columns[name] = self.declare(key, array.shape, array.dtype)
             if array.dtype.kind in NUMERIC:
                 for part in slices(len(array), columns[name].row_bytes):

@@ -1,5 +1,6 @@
 """Video files, decoded in order through PyAV and scaled as they are decoded."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,15 @@ from gpubuf.datasets.containers.errors import Refusal, require
 
 TOLERANCE = 1e-4  # seconds between a row and its frame, as in LeRobot
 SEEK_SECONDS = 2  # a shorter gap is decoded through
+MOST_THREADS = 16  # of one decoder, as FFmpeg advises
 DEMUXERS = "mov,matroska,avi"  # others include playlists, which could open any file or address
+
+
+def use_threads(stream: Any) -> None:
+    """By default so few frames are in flight that the decoder idles while one is scaled."""
+    stream.thread_type = "AUTO"
+    stream.thread_count = min(max(4, os.cpu_count() or 1), MOST_THREADS)
+    stream.codec_context.options = {"max_frame_delay": str(stream.thread_count)}  # for AV1
 
 
 class Video(File):
@@ -41,7 +50,7 @@ class Video(File):
         self._container = av.open(str(self.path), container_options={"format_whitelist": DEMUXERS})
         self._scaler = av.video.reformatter.VideoReformatter()  # kept, since setting one up is slow
         stream = self._container.streams.video[0]
-        stream.thread_type = "AUTO"
+        use_threads(stream)
         self._frames = self._container.decode(stream)
 
     def _seek(self, time: float) -> None:

@@ -25,14 +25,14 @@ def is_zipped_zarr(path: Path) -> bool:
         return any(PurePosixPath(name).name in MARKS for name in archive.namelist())
 
 
-def files_below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Links are followed. zarr would take a broken one for a chunk of fill values."""
-    check_nesting(len(above))
-    if folder.resolve() in above:
-        raise Refusal(f"{folder} is a link to a folder above it")
+    if (real := folder.resolve()) in seen:
+        raise Refusal(f"links lead to {real} twice")
+    seen.add(real)
     for path in folder.iterdir():
         if path.is_dir():
-            yield from files_below(path, (*above, folder.resolve()))
+            yield from files_below(path, seen)
         elif path.is_file():
             yield path
         elif path.name == ".zarray":
@@ -49,7 +49,7 @@ class Zarr(BandedFile):
         self._store: Any = None
         self._arrays: dict[str, Any] = {}
         if path.is_dir():
-            self.names = {file.relative_to(path).as_posix() for file in files_below(path, ())}
+            self.names = {file.relative_to(path).as_posix() for file in files_below(path, set())}
             self._list(path)
             return
         with zipfile.ZipFile(path) as archive:

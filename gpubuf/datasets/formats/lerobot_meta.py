@@ -10,7 +10,7 @@ import numpy as np
 
 from gpubuf.datasets.containers.arrow import Arrow
 from gpubuf.datasets.containers.column import File
-from gpubuf.datasets.containers.errors import MOST_EPISODES, Refusal, blaming
+from gpubuf.datasets.containers.errors import MOST_LISTED, Refusal, blaming
 from gpubuf.datasets.containers.video import Video
 from gpubuf.datasets.formats.table import Table
 
@@ -31,8 +31,8 @@ def json_lines(path: Path) -> list[Json]:
 def parquet_rows(path: Path) -> list[Json]:
     with blaming(path):
         table = Arrow(present(path)).table
-        if table.metadata.num_rows > MOST_EPISODES:
-            raise Refusal(f"has over {MOST_EPISODES:,} rows")
+        if table.metadata.num_rows > MOST_LISTED:
+            raise Refusal(f"has over {MOST_LISTED:,} rows")
         names = [name for name in table.schema_arrow.names if not name.startswith("stats/")]
         return table.read(names, use_threads=False).to_pylist()
 
@@ -101,8 +101,8 @@ class LeRobotFolder(File):
         texts = {
             int(r["task_index"]): r["task" if "task" in r else "__index_level_0__"] for r in rows
         }
-        if max(texts, default=0) > MOST_EPISODES:
-            raise Refusal(f"numbers a task above {MOST_EPISODES:,}")
+        if max(texts, default=0) > MOST_LISTED:
+            raise Refusal(f"numbers a task above {MOST_LISTED:,}")
         return [texts.get(index, "") for index in range(max(texts, default=-1) + 1)]
 
     def _path(self, template: str, number: int, prefix: str, **names: str) -> Path:

@@ -18,7 +18,7 @@ import numpy as np
 from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers.arrow import Arrow
 from gpubuf.datasets.containers.column import Column, File, Shape
-from gpubuf.datasets.containers.errors import MOST_EPISODES, Refusal, blaming
+from gpubuf.datasets.containers.errors import MOST_LISTED, Refusal, blaming
 from gpubuf.datasets.containers.pictures import decoded, first_picture
 from gpubuf.datasets.formats.table import (
     Table,
@@ -64,8 +64,8 @@ class Metadata:
         with blaming(path):
             content = json.loads(path.read_bytes())
             self.episodes = int(content.get("total_episodes", 0))
-            if self.episodes > MOST_EPISODES:
-                raise Refusal(f"counts over {MOST_EPISODES:,} episodes")
+            if self.episodes > MOST_LISTED:
+                raise Refusal(f"counts over {MOST_LISTED:,} episodes")
             for key in ("observation", "action"):
                 if f"{key}_space" in content:
                     self.shapes |= space_shapes(f"{key}s", json.loads(content[f"{key}_space"]))
@@ -127,8 +127,8 @@ def scan_hdf5(file: File) -> list[Run]:
     return [describe(table, metadata, padded=False) for table in tables]
 
 
-def refuse_parts(folder: Path, count: int) -> Run:
-    raise FormatError(f"{folder}: has {count} data files, not one")
+def refuse_parts(folder: Path, name: str, count: int) -> Run:
+    raise FormatError(f"{folder / name}: has {count} data files, not one")
 
 
 def in_order(folder: Path, metadata: Metadata, runs: dict[str, Run]) -> Iterator[Run | Unopened]:
@@ -137,7 +137,7 @@ def in_order(folder: Path, metadata: Metadata, runs: dict[str, Run]) -> Iterator
     for name in map(str, range(metadata.episodes)):
         run = runs.pop(name, None)
         if parts[name] != 1:
-            yield Unopened(partial(refuse_parts, folder / name, parts[name]))
+            yield Unopened(partial(refuse_parts, folder, name, parts[name]))
         elif run is not None:
             yield run
     yield from runs.values()
@@ -154,7 +154,7 @@ def scan(files: Iterable[File]) -> Iterator[Run | Unopened]:
             datasets[folder] = Metadata(folder / "metadata.json", required=True), {}
         metadata, runs = datasets[folder]
         if name in runs:
-            refuse_parts(folder / name, 2)
+            refuse_parts(folder, name, 2)
         runs[name] = describe(Table(file.path, file.columns, "actions"), metadata, padded=True)
     for folder, (metadata, runs) in datasets.items():
         yield from in_order(folder, metadata, runs)

@@ -6,11 +6,12 @@ import numpy as np
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.containers.column import File, concatenate
-from gpubuf.datasets.containers.errors import MOST_EPISODES, blaming
+from gpubuf.datasets.containers.errors import MOST_LISTED, blaming
 from gpubuf.datasets.formats.table import Table, check_rows, episode_groups, numbered_groups
 from gpubuf.errors import FormatError
 
 PREFIX = "data/demo_"
+LONGEST_NAME = 256
 
 
 def matches(file: File) -> bool:
@@ -21,8 +22,8 @@ def splits_of(file: File) -> dict[str, list[str]]:
     """For each group's name, the lists under `mask/` that name it."""
     splits: dict[str, list[str]] = {}
     for key, column in file.columns.items():
-        listed = column.dtype.kind in "SU" and not column.shape and len(column) <= MOST_EPISODES
-        if key.startswith("mask/") and listed and len(column):
+        names = column.dtype.kind in "SU" and not column.shape and column.row_bytes <= LONGEST_NAME
+        if key.startswith("mask/") and names and 0 < len(column) <= MOST_LISTED:
             with blaming(f"{file.path}, {key!r}"):
                 for name in file.read(key, 0, len(column)):
                     splits.setdefault(f"data/{name.decode()}", []).append(key.removeprefix("mask/"))
