@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from gpubuf import arguments, checkpoint
+from gpubuf import _arguments as arguments
+from gpubuf import checkpoint
 from gpubuf._store import choice, episodes, inputs, signals, summary
 from gpubuf._store.device import Array
 from gpubuf._store.memory import size_text

@@ -14,15 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpubuf import checkpoint, preview
+from gpubuf import _preview as preview
+from gpubuf import checkpoint
+from gpubuf._store.memory import size_text
+from gpubuf._store.summary import counted, spread
+from gpubuf._threads import progress
 from gpubuf.buffer import Buffer, buffer_of
 from gpubuf.datasets import read
 from gpubuf.datasets.dataset import Dataset
 from gpubuf.datasets.formats import FORMATS
 from gpubuf.fields import AnyField, Image
-from gpubuf._store.memory import size_text
-from gpubuf._store.summary import counted, spread
-from gpubuf.work import progress
 from gpubuf_kernels.codec.archive import budget_for
 
 FASTEST_GIF = 50  # frames a second; viewers slow down anything faster

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf_kernels.dtypes import NUMPY_DTYPES, TORCH_DTYPES
 
 Store: TypeAlias = Literal["device", "host"] | Path

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf.buffer import Buffer
 from gpubuf.datasets import read
 from gpubuf.fields import Field, Image

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpubuf._arguments import hint
 from gpubuf._store.device import Array, Device
-from gpubuf.arguments import hint
 from gpubuf.fields import AnyField, Field, Image, flattened
 from gpubuf_kernels.dtypes import NUMPY_DTYPES, TORCH_DTYPES, to_numpy, to_tensor
 

@@ -10,6 +10,7 @@ import numpy as np
 from gpubuf._store import choice
 from gpubuf._store.storage import Storage
 from gpubuf._store.transfer import transfer
+from gpubuf._threads import ahead, progress
 from gpubuf.checkpoint.extra import decode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors, entries
 from gpubuf.checkpoint.history import History, SavedChunk
@@ -17,7 +18,6 @@ from gpubuf.checkpoint.saving import remember
 from gpubuf.checkpoint.state import Restoration, described_fields, ids_of
 from gpubuf.errors import FormatError
 from gpubuf.fields import ACCOUNTED, Image, Store
-from gpubuf.work import ahead, progress
 from gpubuf_kernels.dtypes import NUMPY_DTYPES
 
 READERS = 3

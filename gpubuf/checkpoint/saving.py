@@ -11,12 +11,12 @@ import numpy as np
 
 from gpubuf._store import signals
 from gpubuf._store.storage import Storage
+from gpubuf._threads import ahead, progress
 from gpubuf.checkpoint.extra import decode, encode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors
 from gpubuf.checkpoint.history import History, SavedChunk, difference
 from gpubuf.checkpoint.state import cursors_of, describe, eras_of, tracks_of
 from gpubuf.errors import FormatError
-from gpubuf.work import ahead, progress
 
 WRITERS = 3  # while one waits for the disk, the others copy and checksum
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
+from gpubuf._threads import progress
 from gpubuf.datasets.align import Run, Unopened
-from gpubuf.work import progress
 
 Episodes = Iterable[int] | str | None
 

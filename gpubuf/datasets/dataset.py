@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf.datasets import frames
 from gpubuf.datasets.align import FLAGS, Steps
 from gpubuf.datasets.blocks import Blocks

@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
+from gpubuf._threads import progress
 from gpubuf.buffer import Buffer
 from gpubuf.datasets.align import Steps
 from gpubuf.datasets.choosing import Episodes
@@ -18,7 +19,6 @@ from gpubuf.datasets.fitting import constant, field_like, fitter
 from gpubuf.datasets.sources import Source
 from gpubuf.errors import FormatError
 from gpubuf.fields import Field, Image, Store
-from gpubuf.work import progress
 
 Options = ParamSpec("Options")
 Result = TypeVar("Result")

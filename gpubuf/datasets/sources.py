@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpubuf._threads import progress
 from gpubuf.buffer import Buffer
 from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers import zarrs
@@ -21,7 +22,6 @@ from gpubuf.datasets.containers.pickles import OPENERS, Pickle
 from gpubuf.datasets.formats import FORMATS, dreamerv3, native, recognise
 from gpubuf.datasets.formats.lerobot_meta import INFO, LeRobotFolder
 from gpubuf.errors import FormatError
-from gpubuf.work import progress
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Iterable[PathLike] | Buffer | Iterable[Mapping[str, Any]]

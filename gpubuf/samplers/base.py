@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store import inputs, signals
 from gpubuf._store.batches import Batch, Batches, Output
 from gpubuf._store.device import Array

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf.buffer import Buffer
 from gpubuf.fields import is_result
 from gpubuf.samplers.base import DEFAULT_PIXELS, PixelForms, Sampler

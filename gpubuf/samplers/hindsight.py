@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store import inputs
 from gpubuf._store.batches import Batches, Output
 from gpubuf._store.device import Array

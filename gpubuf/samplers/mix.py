@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store.batches import Batch, Batches, Output
 from gpubuf._store.draw import Seating
 from gpubuf.errors import NotReady

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store.storage import Storage
 from gpubuf.fields import is_result
 from gpubuf_kernels.plan.plan import View

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gpubuf.arguments import hint
+from gpubuf._arguments import hint
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 

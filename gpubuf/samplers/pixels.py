@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store.batches import Output
 from gpubuf._store.device import Device
 from gpubuf._store.draw import Delivery

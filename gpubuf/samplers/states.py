@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store.starts import Starts
 from gpubuf._store.storage import Storage
 from gpubuf.fields import BOUNDARY_FLAGS

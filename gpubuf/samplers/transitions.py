@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store.batches import Output
 from gpubuf.buffer import Buffer
 from gpubuf.fields import MEANINGFUL, OUTCOMES, Image, check_scalar, is_result

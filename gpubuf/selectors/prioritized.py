@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store.device import Array, Launch
 from gpubuf.selectors.weighted import Weighted, require_all
 from gpubuf_kernels.tree.tree import BETA, RAREST, Descend

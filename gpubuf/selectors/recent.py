@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf.selectors.base import KernelSelector
 from gpubuf_kernels.select.draws import DrawRecent
 

@@ -273,10 +273,10 @@ def test_a_shard_takes_no_more_reads_than_the_whole(tmp_path, monkeypatch):
 
 
 def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):
-    monkeypatch.setattr("gpubuf.work.QUIET_SECONDS", 1000)
+    monkeypatch.setattr("gpubuf._threads.QUIET_SECONDS", 1000)
     read(exorl[0])
     assert not capsys.readouterr().err
-    monkeypatch.setattr("gpubuf.work.QUIET_SECONDS", 0)
+    monkeypatch.setattr("gpubuf._threads.QUIET_SECONDS", 0)
     read(exorl[0])
     assert "reading" in capsys.readouterr().err
 

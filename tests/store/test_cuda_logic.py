@@ -6,10 +6,10 @@ import importlib
 import mmap
 from types import SimpleNamespace
 
+import gpubuf.backend
 import pytest
 import torch
 
-import gpubuf.backend
 from builders import count_on, counting
 from gpubuf import Mix, Prioritized, Shuffled, Windows, memory
 

@@ -6,12 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpubuf.backend
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import gpubuf.backend
 from gpubuf_kernels import twin
 from workload import Workload
 

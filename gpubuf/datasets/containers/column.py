@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpubuf._threads import in_parallel
 from gpubuf.datasets.containers.errors import blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import squeezed
-from gpubuf.work import in_parallel
 
 Shape = tuple[int, ...]
 Convert = Callable[[np.ndarray], np.ndarray]

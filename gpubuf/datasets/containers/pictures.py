@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gpubuf._threads import in_parallel
 from gpubuf.datasets.containers.column import Column, Shape
 from gpubuf.datasets.containers.errors import Refusal, blaming, require
-from gpubuf.work import in_parallel
 
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 

@@ -1,5 +1,7 @@
 """The twins of `decode_gpu`."""
 
+import numpy as np
+
 from gpubuf_kernels.codec.archive import (
     BLOCK,
     LITERALS_SHIFT,
@@ -18,8 +20,6 @@ from gpubuf_kernels.core.basics_twin import (
     uint16s,
     uint32s,
 )
-
-import numpy as np
 
 
 @helper

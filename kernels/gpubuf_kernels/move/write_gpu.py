@@ -17,8 +17,8 @@ from gpubuf_kernels.move.tiles_gpu import (
     frame_tile,
     load_word,
     programs_for,
-    words_at,
     transposed,
+    words_at,
 )
 from gpubuf_kernels.move.write import Append, Overwrite, Write
 

@@ -17,7 +17,7 @@ from gpubuf_kernels.ledger.cursors import Cursors
 from gpubuf_kernels.ledger.cursors_twin import episode_at, last_action, live, public
 from gpubuf_kernels.ledger.queue_twin import start_of, ticket_of
 from gpubuf_kernels.plan.plan import PADDING, SKIPPED, Plan, RandomNumbers, View
-from gpubuf_kernels.plan.sums_twin import look_ahead, sum_to_the_end, sum_n_steps
+from gpubuf_kernels.plan.sums_twin import look_ahead, sum_n_steps, sum_to_the_end
 from gpubuf_kernels.plan.tally_twin import pick, tally, tally_bytes, tally_starts
 
 
