@@ -18,8 +18,18 @@ import gpubuf
 from bench import report
 from bench.harness import Harness, reason
 
-SUITES = ["windows", "episodes", "priorities", "growth", "compression", "storage", "calls"]
-PACKAGES = "torch triton numpy torchrl sheeprl flashbax jax stable-baselines3 cpprb zstandard"
+SUITES = [
+    "windows",
+    "episodes",
+    "priorities",
+    "growth",
+    "compression",
+    "storage",
+    "calls",
+    "clips",
+    "host",
+]
+PACKAGES = "torch triton numba numpy torchrl sheeprl flashbax jax stable-baselines3 cpprb zstandard"
 
 
 def describe(harness: Harness) -> report.Row:

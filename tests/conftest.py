@@ -5,6 +5,9 @@ interpreter by default, an emulator of compiled kernels with `--simgpu`, and a G
 """
 
 import os
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -132,6 +135,38 @@ def compiled(request, use):
     if driver(request.config) == "interpreter":
         pytest.skip("needs compiled kernels: make test-gpu, or make test-simgpu")
     return use(driver(request.config))
+
+
+@pytest.fixture
+def capture(compiled):
+    """A context that captures the calls inside it, and gives the graph."""
+
+    @contextmanager
+    def on_cuda():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph
+
+    return on_cuda if compiled == "cuda" else sys.modules["simgpu"].capture
+
+
+@pytest.fixture
+def root(request):
+    return request.config.rootpath
+
+
+@pytest.fixture
+def script(root):
+    """A function that runs Python code in a fresh process, and returns what it printed."""
+
+    def run(code, *arguments, **environment):
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=root, env=os.environ | environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
 
 
 @pytest.fixture

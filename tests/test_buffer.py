@@ -53,6 +53,16 @@ def test_a_bad_step_is_refused_and_nothing_is_written(change, error, message):
     assert_same(buffer.steps(3), before)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("given", [np.array, torch.tensor], ids=["array", "tensor"])
+def test_values_too_large_for_a_float_field_are_refused_and_infinity_is_not(dtype, given):
+    buffer = Buffer({"x": Field((2,), dtype)}, 4, device="cpu")
+    buffer.add({"x": given(np.array([[-np.inf, np.nan]]))})
+    with pytest.raises(ValueError, match=r"'x'.*overflow"):
+        buffer.add({"x": given(np.array([[np.inf, 1e300]]))})
+    assert len(buffer) == 1
+
+
 def test_inputs_of_every_kind(backend):
     values = np.arange(6.0).reshape(2, 3)
     read_only = values.astype(np.float32)

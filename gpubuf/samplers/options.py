@@ -25,7 +25,8 @@ def constructor(init: Constructor) -> Constructor:
             if error.args and not str(error).startswith(name):
                 error.args = (f"{name}: {error}",)
             raise
-        vars(self)["_fixed"] = {*options, "selector"} - self._SETTABLE
+        self._named = [*options[: len(args)], *given]
+        self._fixed = frozenset({*options, "selector"}) - self._SETTABLE
 
     return checked  # type: ignore[return-value]
 
@@ -33,6 +34,7 @@ def constructor(init: Constructor) -> Constructor:
 class Options:
     _SETTABLE: frozenset[str] = frozenset()
     _fixed: frozenset[str] = frozenset()
+    _named: list[str]  # the options that were given
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._fixed:
@@ -41,14 +43,9 @@ class Options:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        """The call that would make it, without the buffer and the options left at their defaults."""
-        shown = []
-        for name, option in inspect.signature(type(self)).parameters.items():
-            value = getattr(self, name, option.default)
-            if (
-                name != "buffer"
-                and value is not option.default
-                and repr(value) != repr(option.default)
-            ):
-                shown.append(f"{name}={getattr(value, '__name__', None) or repr(value)}")
+        """The call that made it, without the buffer and the subset."""
+        values = {
+            name: getattr(self, name) for name in self._named if name not in ("buffer", "subset")
+        }
+        shown = (f"{name}={getattr(v, '__name__', None) or repr(v)}" for name, v in values.items())
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from builders import NUMBER, assert_same, count_on, counting
+from builders import NUMBER, count_on, counting
 from gpubuf import Buffer, Field, Image, Shuffled, Windows
 from workload import Workload
 
@@ -25,24 +25,6 @@ def test_a_warm_round_never_waits(device_backend, store):
         workload.buffer.add(on_host)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("store", ["device", "host"])
-def test_replays_equal_eager_calls(device_backend, store):
-    captured, eager = Workload(store=store), Workload(store=store)
-    captured.round(8), eager.round(8)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        batches = captured.round(8)
-    for turn in range(40):
-        for workload in (captured, eager):
-            workload.refill_step()
-            workload.priorities.beta = turn / 40
-            if turn % 7 == 0:
-                workload.round(3)
-        graph.replay()
-        for name, expected in eager.round(8).items():
-            assert_same(batches[name], expected, skip=["id", "start_id"])
 
 
 def test_what_cannot_be_captured_says_so(device_backend, tmp_path):
@@ -71,6 +53,19 @@ def test_work_stays_ordered_across_streams(backend):
             buffer.add({"step": torch.full((1,), step, device="cuda")})
         with torch.cuda.stream(reader):
             assert sampler.sample(1)["step"].item() == step
+
+
+def test_a_new_stream_does_not_wait_for_the_old_ones_other_work(device_backend):
+    sampler, other = Windows(counting(9, 9), 2), torch.cuda.Stream()
+    for stream in (other, torch.cuda.current_stream()):  # each stream's first allocation may wait
+        with torch.cuda.stream(stream):
+            sampler.sample(1)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2_000_000_000)
+    with torch.cuda.stream(other):
+        sampler.sample(1)
+    other.synchronize()
+    assert not torch.cuda.current_stream().query()
 
 
 def test_host_inputs_may_change_as_soon_as_add_returns(device_backend):

@@ -100,7 +100,7 @@ class Workload:
         batches = {name: sampler.sample(rows) for name, sampler in self.samplers.items()}
         batches["mix"] = self.mix.sample(rows, 2)
         drawn = batches["prioritized"]
-        self.priorities.update(drawn["start_id"], drawn["latent"][:, 0].float())
+        self.priorities.update(drawn["start_id"], drawn["reward"])
         self.buffer.update(batches["plain"]["id"], {"latent": batches["online"]["latent"]})
         self.samplers["plain"].sample(rows, out=batches["plain"])
         return batches

@@ -109,17 +109,13 @@ class Launch:
         if nbytes > KEPT_WORK:
             work = (temporary := self._work.new_empty(nbytes + 7 >> 3)).data_ptr()  # noqa: F841
         if self._run is None:
-            self._compile(len(words))
+            self._load(len(words))
         self._run(programs, 1, 1, self._stream(), *self._fixed, words, work, None)
 
-    def _compile(self, words: int) -> None:
-        if triton.knobs.runtime.interpret:
-            self._fixed: tuple[Any, ...] = ()
-            self._run = self._interpret
-            return
-        examples = tuple(ANY_WORD if isinstance(a, int) else a for a in self._arguments)
-        self.compiled = compiled = self.kernel.function.warmup(
-            examples,
+    def compile(self, words: int) -> Any:
+        """For calls with so many words, whatever their values."""
+        return self.kernel.function.warmup(
+            tuple(ANY_WORD if isinstance(a, int) else a for a in self._arguments),
             (ANY_WORD,) * words,
             ANY_WORD,
             self._constant,
@@ -128,6 +124,13 @@ class Launch:
             sanitize_overflow=False,
             enable_fp_fusion=False,  # so that pixels round as the twins' do
         )
+
+    def _load(self, words: int) -> None:
+        if triton.knobs.runtime.interpret:
+            self._fixed: tuple[Any, ...] = ()
+            self._run = self._interpret
+            return
+        self.compiled = compiled = self.compile(words)
         run = compiled.run
         # An address spares the launcher a question to the driver. Pinned memory needs the answer.
         device = self._work.device

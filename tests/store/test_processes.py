@@ -1,0 +1,131 @@
+"""A buffer belongs to one process. Workers may sample it once it is frozen."""
+
+import multiprocessing
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from builders import counting
+from gpubuf import Buffer, Image, OnlineFirst, Prioritized, Shuffled, Windows
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+
+
+def in_child(call, meanwhile=lambda: None):
+    """What a forked child gets from a call, or the error's text."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def work():
+        theirs.recv()
+        try:
+            theirs.send(call())
+        except RuntimeError as error:
+            theirs.send(str(error))
+
+    child = context.Process(target=work, daemon=True)
+    child.start()
+    ours.send(meanwhile())
+    assert ours.poll(120)
+    return ours.recv()
+
+
+class Batches(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return (batch["step"].flatten().tolist() for batch in self.make())
+
+
+def loader(make, **options):
+    return DataLoader(
+        Batches(make), batch_size=None, num_workers=2, multiprocessing_context="fork", **options
+    )
+
+
+@pytest.fixture
+def frozen(tmp_path):
+    buffer = counting(1000, 1000, device="cpu", store=tmp_path / "rings")
+    buffer.frozen = True
+    return buffer
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("select", [lambda: None, Shuffled, Prioritized])
+def test_workers_draw_their_own_batches_in_every_epoch(frozen, select, persistent):
+    sampler = Windows(frozen, 1, select=select(), seed=0)
+    drawn = [sampler.sample(8)["step"].flatten().tolist()]
+    batches = loader(lambda: (sampler.sample(8) for _ in range(2)), persistent_workers=persistent)
+    drawn += [*batches, *batches, sampler.sample(8)["step"].flatten().tolist()]
+    assert len(set(map(tuple, drawn))) == 10
+
+
+def test_workers_repeat_under_a_seed_and_share_an_epoch(frozen):
+    sampler = Windows(frozen, 1, seed=0)
+    next(sampler.epoch(1))
+    runs = [
+        list(loader(lambda: sampler.epoch(64), generator=torch.Generator().manual_seed(0)))
+        for _ in range(2)
+    ]
+    assert runs[0] == runs[1]
+    assert sorted(step for batch in runs[0] for step in batch) == list(range(1000))
+
+
+def test_a_child_changes_nothing(frozen, tmp_path):
+    selector, ids = Prioritized(), frozen.steps(keys=["id"])["id"][:1]
+    Windows(frozen, 1, select=selector)
+
+    def thawed_add():
+        frozen.frozen = False
+        frozen.add({"step": [-1], "env": [0]})
+
+    for call in (
+        thawed_add,
+        lambda: frozen.update(ids, {"step": [-1]}),
+        lambda: selector.update(ids, [2]),
+        lambda: frozen.save(tmp_path / "saved"),
+    ):
+        assert "another process" in in_child(call)
+    assert "same fresh windows" in in_child(
+        lambda s=Windows(frozen, 1, select=OnlineFirst()): s.sample(1)
+    )  # noqa: B008
+    assert frozen.steps()["step"].tolist() == list(range(1000))
+
+
+def test_a_child_cannot_read_a_buffer_that_may_change(frozen):
+    sampler = Windows(frozen, 1)
+
+    def draw():
+        return len(sampler.sample(3)["id"])
+
+    def thaw_and_add():
+        frozen.frozen = False
+        frozen.add({"step": [1000], "env": [0]})
+
+    assert in_child(draw) == 3
+    assert "has changed it" in in_child(draw, meanwhile=thaw_and_add)
+    for call in (draw, frozen.__len__, frozen.steps):
+        assert "frozen before they started" in in_child(call)
+
+
+def test_large_draws_follow_torchs_threads_also_after_a_fork():
+    frames = np.random.default_rng(0).integers(256, size=(64, 64, 64, 3), dtype=np.uint8)
+
+    def draw(threads):
+        torch.set_num_threads(threads)
+        buffer = Buffer({"obs": Image((64, 64, 3))}, 64, device="cpu")
+        buffer.extend({"obs": frames}, env=0)
+        got = Windows(buffer, 64).sample(8)["obs"].numpy()
+        assert (got == (frames.transpose(0, 3, 1, 2) / np.float32(255))).all()
+        return sum(thread.name == "gpubuf" for thread in threading.enumerate())
+
+    try:
+        assert draw(2) >= 1
+        assert in_child(lambda: [draw(1), draw(3)]) == [0, 2]
+    finally:
+        torch.set_num_threads(1)
