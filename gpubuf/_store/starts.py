@@ -14,31 +14,36 @@ from gpubuf.errors import NotReady
 from gpubuf_kernels.dtypes import to_numpy
 from gpubuf_kernels.ledger.queue import Locate, Queue, Rule
 
+UNKNOWN = -1
 UNKNOWN_GAIN = 2048  # steps that a catch-up is sized for when graphs hide how many there are
 
 
 class Follower:
-    """Runs a kernel that catches up with the ledger, whenever the ledger may have changed."""
+    """Runs a kernel that catches up with the ledger, whenever the ledger may have changed.
 
-    def __init__(self, ledger: Ledger, struct: Any) -> None:
-        self._ledger, self._struct = ledger, struct
-        self._changes, self._gained = -1, 0
+    If the kernel reads what a `leader` has caught up on, it is never newer than that one.
+    """
+
+    def __init__(self, ledger: Ledger, struct: Any, leader: "Follower | None" = None) -> None:
+        self._ledger, self._struct, self._leader = ledger, struct, leader
+        self.forget()
 
     @cached_property
     def _launch(self) -> Launch:
         return self._ledger.device.prepare(self._struct)
 
     def forget(self) -> None:
-        self._changes, self._gained = -1, 0
+        self._seen, self._gained = UNKNOWN, 0
 
     def catch_up(self) -> None:
-        ledger = self._ledger
-        changes, settled, gained = ledger.changes, ledger.settled, ledger.gained
+        ledger, gained = self._ledger, self._ledger.gained
         if ledger.device.capturing:  # it runs at each replay, and not now
             self._launch(min(UNKNOWN_GAIN, ledger.ring))
-        elif changes != self._changes or not settled:
+            return
+        now = self._leader._seen if self._leader else ledger.changes if ledger.settled else UNKNOWN
+        if now != self._seen or now == UNKNOWN:
             self._launch(min(gained - self._gained + UNKNOWN_GAIN * ledger.graphed, ledger.ring))
-            self._changes, self._gained = changes if settled else -1, gained
+            self._seen, self._gained = now, gained
 
 
 class Starts:
@@ -66,7 +71,7 @@ class Starts:
         self.rule, self.window, self.needs, self.subset = rule, window, needs, subset
         ledger, state = self.ledger, self.device.state
         self.queue = Queue(ledger.cursors, rule, state(ledger.envs))
-        self._follower: Follower | None = None
+        self.follower: Follower | None = None
         if rule != Rule(rule.length, crosses=True):
             self.queue = self.queue._replace(
                 subset=subset,
@@ -78,7 +83,7 @@ class Starts:
                 tickets=state(ledger.capacity),
                 mass=state(ledger.capacity, torch.float64) if rule.rate else None,
             )
-            self._follower = Follower(ledger, self.queue)
+            self.follower = Follower(ledger, self.queue)
         storage.named_episodes |= subset is not None
         if rule.acts:
             storage.shaping.add("truncated")
@@ -90,16 +95,16 @@ class Starts:
         )
 
     def refresh(self) -> None:
-        if self._follower is not None:
-            self._follower.catch_up()
+        if self.follower is not None:
+            self.follower.catch_up()
 
     def renumber(self, begin: torch.Tensor) -> None:
         """Rebuild the queue with tickets that count from `begin`, as a saved one's did."""
         queue = self.queue
-        if self._follower is not None:
+        if self.follower is not None:
             assert queue.end is not None and queue.decided is not None
             with signals.deferred():
-                self._follower.forget()
+                self.follower.forget()
                 queue.end.copy_(begin)
                 queue.decided.zero_()
                 if queue.mass is not None:

@@ -36,7 +36,7 @@ class Weighted(KernelSelector):
         self._tree = Tree(
             self._starts.queue, nodes, device.constant(levels), len(levels) - 1, seen, settings
         )
-        self._follower = Follower(ledger, self._tree)
+        self._follower = Follower(ledger, self._tree, self._starts.follower)
         self._assigns: dict[Any, Launch] = {}  # by the values' dtype, and what they mean
         self._start_over()
 

@@ -34,7 +34,7 @@ def test_corners_are_uniform_with_their_ends(backend):
     pixels = Pixels(torch.uint8, shift=1, crop=(HEIGHT - 1, WIDTH - 4))
     rows = 200 if backend == "interpreter" else 3000
     drawn = corners(Windows(atlas()[0], 2, pixels=pixels, seed=0).sample(rows)["obs"])
-    assert_uniform(drawn, product(range(-1, 3), range(-1, 6)))
+    assert_uniform(drawn, list(product(range(-1, 3), range(-1, 6))))
 
 
 CASES = [

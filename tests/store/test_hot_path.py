@@ -137,7 +137,10 @@ def test_more_work_takes_more_programs(device_backend, launched):
         samplers[1].selector.update(ids, ids)
         buffer.update(ids, {"x": ids})
         launched.dry = False
-        return Counter({launch.kernel.function.fn.__name__: count for launch, count in launched})
+        most = Counter()
+        for launch, count in launched:
+            most |= Counter({launch.kernel.function.fn.__name__: count})
+        return most
 
     small = programs(2, 2, 2)
     assert len(small) == 9
