@@ -1,0 +1,1 @@
+"""Following the resets of the envs that are recorded."""
