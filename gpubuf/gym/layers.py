@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store import inputs
 from gpubuf._store.device import Device
 from gpubuf_kernels.dtypes import to_numpy

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store.inputs import FLAG
 from gpubuf.fields import AnyField, Field, image_of, observation_name
 

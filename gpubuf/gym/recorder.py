@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from gpubuf import arguments
+from gpubuf import _arguments as arguments
 from gpubuf._store import inputs
 from gpubuf.buffer import Buffer
 from gpubuf.fields import squeezed

@@ -1,6 +1,8 @@
-"""Recording real vector envs, and a simulator that reuses its tensors."""
+"""What a Recorder stores, and what it refuses."""
 
-import contextlib
+import copy
+import pickle
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -9,14 +11,23 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from builders import assert_same
-from gpubuf import Buffer, Field, Image, Transitions
-from gpubuf.gym import Recorder, fields_for
-
-
-def record(envs, **options):
-    buffer = Buffer(fields_for(envs), 1000 * envs.num_envs, num_envs=envs.num_envs)
-    return Recorder(envs, buffer, **options), buffer
+from bench.counting import device_work
+from gpubuf import Field, Image, Transitions
+from gpubuf.gym import fields_for
+from recording.simulators import (
+    DISABLED,
+    NEXT,
+    SAME,
+    Simulator,
+    assert_all_recorded,
+    buffer_device,
+    column,
+    episodes,
+    play,
+    record,
+    started,
+    transitions,
+)
 
 
 def run(recorder, policy, steps):
@@ -49,10 +60,10 @@ def test_every_mode_stores_the_episodes_of_a_plain_env(kind, mode):
         return (observation[:, 0] * 1e4).astype(np.int64) % 2
 
     options = {"vector_kwargs": {"autoreset_mode": mode, "copy": False}, "max_episode_steps": 15}
-    recorder, buffer = record(gym.make_vec("CartPole-v1", 3, vectorization_mode=kind, **options))
+    recorder = record(gym.make_vec("CartPole-v1", 3, vectorization_mode=kind, **options))
     run(recorder, policy, 150)
     for env in range(3):
-        steps = buffer.steps(env)
+        steps = recorder.buffer.steps(env)
         assert list(steps) == [
             "obs",
             "action",
@@ -67,24 +78,6 @@ def test_every_mode_stores_the_episodes_of_a_plain_env(kind, mode):
         assert rows == play_alone(
             gym.make("CartPole-v1", max_episode_steps=15), 1 + env, policy, len(rows)
         )
-
-
-def test_ale_gives_the_same_episodes_in_both_its_modes():
-    from ale_py.vector_env import AtariVectorEnv
-
-    options = {"max_num_frames_per_episode": 120, "noop_max": 0, "stack_num": 1, "grayscale": False}
-    # Both exist before either is wrapped, because they share their metadata.
-    made = [
-        AtariVectorEnv("breakout", 2, autoreset_mode=m, **options) for m in ("NextStep", "SameStep")
-    ]
-    stored = []
-    for envs in made:
-        recorder, buffer = record(envs)
-        run(recorder, lambda _: np.full(2, 2), 75)
-        stored.append({key: value[:70] for key, value in buffer.steps(1).items()})
-    assert buffer.fields["obs"] == Image((84, 84, 3))
-    assert stored[0]["is_last"].sum() == 2
-    assert_same(*stored)
 
 
 class Nested(gym.Env):
@@ -113,7 +106,8 @@ class Nested(gym.Env):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_nested_spaces(mode):
-    recorder, buffer = record(gym.vector.SyncVectorEnv([Nested] * 2, autoreset_mode=mode))
+    recorder = record(gym.vector.SyncVectorEnv([Nested] * 2, autoreset_mode=mode))
+    buffer = recorder.buffer
     run(recorder, lambda _: {"move": np.ones((2, 2), np.float32), "tool": np.ones((2, 2), int)}, 6)
     steps = {key: value[:6] for key, value in buffer.steps(1).items()}
     assert buffer.fields["camera"] == Image((32, 40, 1))
@@ -125,137 +119,188 @@ def test_nested_spaces(mode):
     assert set(Transitions(buffer, gamma=1).next_keys) == {"camera", "body/0", "body/1/bits"}
 
 
-class Simulator:
-    """Batched tensors, overwritten on every step. Env 0 terminates and env 1 runs out of time."""
-
-    num_envs = 2
-    single_observation_space = spaces.Dict(policy=spaces.Box(0, 99, (1,)))
-    single_action_space = spaces.Box(-1, 1, (1,))
-
-    def __init__(self, final_key, device):
-        self.metadata, self.final_key, self.info = {}, final_key, {}
-        self.state, self.reward = torch.zeros(2, 1, device=device), torch.zeros(2, device=device)
-        self.flags = torch.zeros(2, 2, dtype=torch.bool, device=device)
-
-    def reset(self, *, seed=None, options=None):
-        self.state[options["env_idx"] if options else slice(None)] = 10
-        return {"policy": self.state}, {}
-
-    def step(self, actions):
-        self.state += 1
-        self.reward.copy_(self.state[:, 0])
-        done = self.state[:, 0] % 10 == 2
-        self.flags.copy_(torch.diag(done))
-        if done.any() and self.final_key:  # it then lingers in the info, as in Isaac Lab
-            self.info[self.final_key] = {"policy": self.state.clone()}
-        self.state[done] += 8
-        return {"policy": self.state}, self.reward, *self.flags, self.info
+@pytest.mark.parametrize("tensors", [False, True])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_simulator_that_reuses_its_arrays(backend, mode, tensors):
+    simulator = Simulator(mode, (1, 2, 3), buffer_device() if tensors else None)
+    assert_all_recorded(started(simulator, 6))
 
 
-def simulate(final_key, steps):
-    buffer = Buffer(fields_for(Simulator(None, "cpu")), 100, num_envs=2)
-    recorder = Recorder(Simulator(final_key, buffer.device), buffer, "SameStep")
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_more_envs_than_one_program_takes(device_backend, mode):
+    recorder = started(Simulator(mode, (1, 2) * 150, buffer_device()), 3)
     recorder.reset()
-    for _ in range(steps):
-        recorder.step(torch.ones(2, 1, device=buffer.device))
-    return recorder
-
-
-def column(buffer, env, key):
-    return buffer.steps(env)[key].flatten().tolist()
+    for env in (0, 255, 256, 299):
+        assert transitions(recorder.buffer, env) == recorder.unwrapped.log[env]
 
 
 @pytest.mark.parametrize("final_key", ["final_observation", "final_obs"])
 def test_dense_final_observations(backend, final_key):
-    buffer = simulate(final_key, 5).buffer
+    buffer = started(Simulator(SAME, device=buffer_device(), final_key=final_key), 5).buffer
     for env in range(2):
-        assert column(buffer, env, "policy") == [10, 11, 12, 20, 21, 22, 30]
-        assert column(buffer, env, "reward") == [11, 12, 0, 21, 22, 0, 31]
+        assert column(buffer, env) == [10, 11, 12, 20, 21, 22, 30]
+        assert column(buffer, env, "reward") == [5.5, 6, 0, 10.5, 11, 0, 15.5]
         assert column(buffer, env, "is_first") == [1, 0, 0, 1, 0, 0, 1]
 
 
 def test_a_missing_final_observation_is_never_invented(backend):
-    buffer = simulate(None, 3).buffer
-    assert (column(buffer, 0, "policy"), column(buffer, 0, "is_last")) == (
-        [10, 11, 11, 20],
-        [0, 0, 1, 0],
-    )
-    assert (column(buffer, 1, "policy"), column(buffer, 1, "is_last")) == ([10, 11, 20], [0, 1, 0])
+    buffer = started(Simulator(SAME, device=buffer_device(), final_key=None), 2).buffer
+    assert (column(buffer, 0), column(buffer, 0, "is_last")) == ([10, 11, 11], [0, 0, 1])
+    assert (column(buffer, 1), column(buffer, 1, "is_last")) == ([10, 11], [0, 1])
 
 
-def test_reset_ends_the_episodes_under_way():
-    recorder = simulate("final_obs", 1)
-    recorder.reset(options={"env_idx": torch.tensor([1])})
-    recorder.reset(options={"env_idx": torch.tensor([1])})
-    recorder.step(torch.ones(2, 1))
-    buffer = recorder.buffer
-    assert (column(buffer, 0, "policy"), column(buffer, 0, "is_last")) == ([10, 11, 12], [0, 0, 1])
-    assert (column(buffer, 1, "policy"), column(buffer, 1, "is_last")) == ([10, 11, 10], [0, 1, 0])
+def test_a_final_observation_that_only_some_envs_lack(backend):
+    class Forgetful(Simulator):
+        def step(self, actions):
+            *results, info = super().step(actions)
+            final = np.full(4, None)
+            for env in (2, 3) if info else ():
+                final[env] = {key: value[env] for key, value in info["final_obs"].items()}
+            return *results, {"final_obs": final}
+
+    buffer = started(Forgetful(SAME, (2,) * 4, buffer_device()), 3).buffer
+    first = [[10, 11, 11], [10, 11], [10, 11, 12], [10, 11, 12]]
+    assert [episodes(buffer, env) for env in range(4)] == [[each, [20]] for each in first]
 
 
-def test_further_fields_need_a_fill():
-    envs = gym.make_vec("CartPole-v1", 2)
-    buffer = Buffer(fields_for(envs) | {"latent": Field((2,))}, 10, num_envs=2)
+def test_an_env_that_waits_for_its_reset_is_not_recorded(backend):
+    recorder = started(Simulator(DISABLED, (1, 9), buffer_device()))
+    for _ in range(3):
+        recorder.step(recorder.unwrapped.actions())
+    assert_all_recorded(recorder)
+
+
+@pytest.mark.parametrize(
+    ("mode", "final_key"), [(NEXT, None), (DISABLED, None), (SAME, None), (SAME, "final_obs")]
+)
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_step_on_the_device_is_four_operations_and_no_wait(
+    device_backend, monkeypatch, mode, final_key, wrapped
+):
+    class Logging(gym.vector.VectorWrapper):
+        def step(self, actions):
+            return self.env.step(actions)
+
+    class Replaying(Simulator):
+        def step(self, actions):  # so that all work in a step is the Recorder's
+            return result
+
+    result = Simulator(mode, (1, 2), buffer_device(), final_key)
+    result = result.step(result.actions())
+    envs = Replaying(mode, device=buffer_device())
+    fields, actions = fields_for(envs) | {"latent": Field((3,))}, envs.actions()
+    recorder = record(Logging(envs) if wrapped else envs, fields=fields, fill={"latent": 1})
+    recorder.reset()
+    recorder.step(actions)
+    if device_backend != "interpreter":  # which reads tensors itself
+        for reader in ("numpy", "tolist", "item", "cpu", "__bool__", "__array__"):
+            monkeypatch.setattr(torch.Tensor, reader, None)
+    work = device_work(lambda: recorder.step(actions))
+    monkeypatch.undo()
+    assert len(work) == 4 and "_append" in work
+    assert {*work} <= {"_foreach_copy_.default", "_advance", "_append", "_close"}
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_fields_of_other_forms(backend, mode):
+    simulator = Simulator(mode, device=buffer_device())
+    wide = dict.fromkeys(("terminated", "is_first", "is_last", "reward"), Field((1,)))
+    fields = fields_for(simulator) | wide | {"count": Field((1,), torch.float64)}
+    assert_all_recorded(started(simulator, 4, fields=fields))
+
+
+def test_flags_that_are_numbers_and_actions_that_need_gradients(backend):
+    class Numeric(Simulator):
+        def step(self, actions):
+            seen, reward, terminated, truncated, info = super().step(actions.detach())
+            return seen, reward[:, None], terminated.float(), truncated.long()[:, None], info
+
+    recorder = started(Numeric(NEXT, device=buffer_device()))
+    for step in range(4):
+        actions = recorder.unwrapped.actions().clone().requires_grad_()
+        with torch.inference_mode(step == 0):
+            recorder.step(actions)
+    assert_all_recorded(recorder)
+
+
+def test_further_fields_need_a_fill(backend):
+    simulator = Simulator(NEXT, device=buffer_device())
+    fields = fields_for(simulator) | {"latent": Field((2,))}
     with pytest.raises(ValueError, match=r"'latent'.*fill"):
-        Recorder(envs, buffer)
-    run(Recorder(envs, buffer, fill={"latent": 3}), lambda _: np.ones(2, int), 1)
-    assert column(buffer, 0, "latent") == [3, 3]
+        record(simulator, fields=fields)
+    with pytest.raises(ValueError, match=r"gives the fields \['reward'\]"):
+        record(simulator, fields=fields, fill={"latent": 3, "reward": 0})
+    recorder = started(simulator, 1, fields=fields, fill={"latent": 3})
+    assert column(recorder.buffer, 0, "latent") == [3, 3]
 
 
 def test_the_mode_is_never_guessed():
+    silent = Simulator(SAME)
+    silent.metadata = {}
     with pytest.raises(ValueError, match="autoreset="):
-        record(Simulator(None, "cpu"))
+        record(silent)
+    assert record(silent, "same_step").mode is SAME
     with pytest.raises(ValueError, match="contradicts"):
         record(gym.make_vec("CartPole-v1", 2), autoreset="SameStep")
     with pytest.raises(TypeError, match="vector env"):
         fields_for(gym.make("CartPole-v1"))
     with pytest.raises(RuntimeError, match="reset"):
-        record(gym.make_vec("CartPole-v1", 2))[0].step(np.zeros(2, int))
+        record(gym.make_vec("CartPole-v1", 2)).step(np.zeros(2, int))
 
 
-def pairs(buffer):
-    batch = Transitions(buffer, gamma=1).sample(300)
-    return set(
-        zip(batch["policy"][:, 0].tolist(), batch["next_policy"][:, 0].tolist(), strict=True)
-    )
-
-
-def test_no_episode_spans_two_runs_or_a_lost_step():
-    fields = fields_for(Simulator(None, "cpu"))
-    del fields["is_first"]
-    buffer = Buffer(fields, 100, num_envs=2, device="cpu")
+def test_an_env_need_not_be_a_vector_env():
+    simulator = Simulator(SAME)
+    names = "num_envs", "single_observation_space", "single_action_space", "reset", "step"
+    recorder = record(SimpleNamespace(**{n: getattr(simulator, n) for n in names}), "SameStep")
+    recorder.reset()
     for _ in range(2):
-        recorder = Recorder(Simulator("final_obs", "cpu"), buffer, "SameStep")
-        recorder.reset()
-        for step in range(5):
-            buffer.frozen = step == 1
-            with pytest.raises(RuntimeError) if buffer.frozen else contextlib.nullcontext():
-                recorder.step(torch.ones(2, 1))
-    assert pairs(buffer) == {(20, 21), (21, 22)}
+        recorder.step(simulator.actions())
+    assert episodes(recorder.buffer, 1) == [[10, 11, 12]]
 
 
-def test_infos_as_a_list():
-    envs = gym.vector.SyncVectorEnv([Nested] * 2, autoreset_mode="SameStep")
-    recorder, buffer = record(gym.wrappers.vector.DictInfoToList(envs))
-    run(recorder, lambda _: envs.action_space.sample(), 2)
-    assert column(buffer, 1, "body/0") == [0, 1, 2]
+@pytest.mark.parametrize("name", ["env", "buffer", "mode", "autoreset", "fill"])
+def test_options_cannot_be_changed(name):
+    with pytest.raises(AttributeError, match="new Recorder"):
+        setattr(record(Simulator(SAME)), name, None)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_a_lost_atari_life_loses_no_step(mode):
-    from ale_py.vector_env import AtariVectorEnv
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_records_into_its_own_buffer(clone):
+    original = started(Simulator(SAME, (9, 9)), 2)
+    copied = play(clone(original), 3)
+    assert episodes(copied.buffer, 0) == [[10, 11], [13, 14]]
+    assert_all_recorded(play(original, 1))
 
-    envs = AtariVectorEnv("breakout", 1, autoreset_mode=mode, life_loss_info=True, stack_num=1)
-    recorder, buffer = record(envs)
-    seen = [recorder.reset(seed=0)[0]] + [recorder.step(np.ones(1, int))[0] for _ in range(60)]
-    steps = {key: value.cpu().numpy() for key, value in buffer.steps().items()}
-    (finals,) = steps["is_last"].nonzero()
-    assert len(finals) == steps["terminated"].sum() == 2
-    assert np.array_equal(steps["obs"][~steps["is_last"]], np.concatenate(seen[:60]))
-    assert np.array_equal(steps["obs"][finals], steps["obs"][finals + 1])
+
+class Talking(Nested):
+    observation_space = spaces.Dict(time=spaces.Discrete(9), mission=spaces.Text(9))
+    action_space = spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(9))
+
+    def observe(self):
+        return {"time": self.time, "mission": "go"}
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_text_that_the_buffer_omits(mode):
+    envs = gym.vector.SyncVectorEnv([Talking] * 2, autoreset_mode=mode)
+    with pytest.raises(TypeError, match=r"omit=\['mission'\]"):
+        fields_for(envs)
+    fields = fields_for(envs, omit=["mission", "action/say"])
+    with pytest.raises(TypeError, match="'mission'"):
+        record(envs, fields=fields | {"mission": Field()})
+    recorder = record(envs, fields=fields)
+    run(recorder, lambda _: {"move": np.ones((2, 2), np.float32), "say": ("a", "b")}, 5)
+    assert episodes(recorder.buffer, 1, "time")[:2] == [[0, 1, 2]] * 2
+
+
+def test_two_parts_never_share_a_field():
+    envs, part = Simulator(SAME), spaces.Discrete(3)
+    envs.single_observation_space = spaces.Dict({"a/b": part, "a": spaces.Dict(b=part)})
+    with pytest.raises(ValueError, match="'a/b'"):
+        fields_for(envs)
 
 
 def test_observations_named_like_results_get_the_readers_names():
-    envs = Simulator(None, "cpu")
+    envs = Simulator(SAME)
     envs.single_observation_space = spaces.Dict(id=spaces.Discrete(3), reward=spaces.Discrete(3))
     assert list(fields_for(envs))[:2] == ["obs/id", "obs/reward"]
