@@ -1,5 +1,6 @@
 """What an env and its wrappers really do, which is not always what they declare."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -79,8 +80,8 @@ def _stated_mode(envs: Any) -> Any:
     metadata, core = getattr(envs, "metadata", {}), getattr(envs, "unwrapped", envs)
     # Some envs write their mode into a dict that others share, where it may since have changed.
     stated = None if metadata is VectorEnv.metadata else metadata.get("autoreset_mode")
-    copied = all(comes_from(layer, "step", "gymnasium.") for layer in layers_of(envs)[:-1])
-    if copied or metadata is getattr(core, "metadata", None):
+    unchanged = all(comes_from(w, "step", "gymnasium.") for w in layers_of(envs) if w is not core)
+    if unchanged or metadata is getattr(core, "metadata", None):
         return getattr(core, "autoreset_mode", stated)
     return stated
 
@@ -100,6 +101,11 @@ def autoreset_mode(envs: Any, given: Any) -> AutoresetMode:
     return modes.pop()
 
 
+def _reset_noting_options(reset: Any, received: deque[Any], /, *args: Any, **kwargs: Any) -> Any:
+    received.append(dict(kwargs.get("options") or {}))
+    return reset(*args, **kwargs)
+
+
 class Resets:
     """Resets the envs, and finds out which of them that restarted."""
 
@@ -107,24 +113,18 @@ class Resets:
         self._envs, core = envs, layers_of(envs)[-1]
         homes = [home for home in PARTIAL_RESET_OPTIONS if comes_from(core, "reset", home)]
         self._understood = PARTIAL_RESET_OPTIONS[homes[0]] if homes else ()
-        self._received: list[dict[str, Any]] | None = None
+        self._received: deque[dict[str, Any]] = deque(maxlen=8)  # some envs reset themselves too
         if homes:  # wrappers may drop the options, or translate them
-            core.reset = partial(self._reset_core, core.reset)
-
-    def _reset_core(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._received is not None:
-            self._received.append(dict(kwargs.get("options") or {}))
-        return reset(*args, **kwargs)
+            core.reset = partial(_reset_noting_options, core.reset, self._received)
 
     def __call__(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, np.ndarray, bool]:
         """The result, the envs [n] that restarted, and whether the others surely did not."""
         asked = dict(options or {})  # the env may take the mask away
-        self._received = received = []
+        self._received.clear()
         result = self._envs.reset(seed=seed, options=options)
-        self._received = None
-        if not received:
+        if not self._received:
             return result, self._chosen(asked, ("reset_mask", "env_idx")), False
-        chosen = [self._chosen(each, self._understood) for each in received]
+        chosen = [self._chosen(each, self._understood) for each in self._received]
         return result, reduce(np.union1d, chosen), True
 
     def _chosen(self, options: dict[str, Any], understood: tuple[str, ...]) -> np.ndarray:

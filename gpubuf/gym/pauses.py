@@ -33,8 +33,10 @@ class Pauses:
         return self._results
 
     def skip_a_step(self) -> None:
-        self._pause.fill_(ONE_STEP)
+        with self._device.lock, self._device:
+            self._pause.fill_(ONE_STEP)
 
     def lift(self, envs: np.ndarray) -> None:
         """These envs [n] play their next step."""
-        self._pause[envs] = NO_PAUSE
+        with self._device.lock, self._device:
+            self._pause[envs] = NO_PAUSE

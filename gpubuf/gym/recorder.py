@@ -69,7 +69,7 @@ class Recorder(VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         try:
-            self._writer.begin()
+            self._writer.begin(stepping=False)
             result, restarted, spares_others = self._resets(seed, options)
             self._was_reset = True
             self._writer.reset(result[0], restarted, spares_others)
@@ -84,9 +84,9 @@ class Recorder(VectorWrapper):
         writer = self._writer
         try:
             writer.take(actions)
-            writer.begin()
+            writer.begin(stepping=True)
             result = self.env.step(actions)
-            finals = self._finals(result[4]) if self._same_step and result[4] else None
+            finals = self._finals(result[4]) if self._same_step else None
             writer.step(result, finals, self._lives.played_on if self._lives else None)
         except BaseException:
             writer.recover()

@@ -16,6 +16,10 @@ from gpubuf.gym.leaves import Keys
 from gpubuf.gym.pauses import Pauses
 from gpubuf_kernels.dtypes import NUMPY_DTYPES, to_numpy, to_tensor
 
+RESULT_PLACES = {"reward": 1, "terminated": 2, "truncated": 3}  # in what `env.step` returns
+FLAGS = dict.fromkeys(("terminated", "truncated", "is_last"), inputs.FLAG)
+"""Worked on as bools, whatever their fields are."""
+
 
 class Stage(Enum):
     """How far a call got, which says what is still true if it goes no further."""
@@ -46,21 +50,14 @@ class EpisodeWriter:
     ) -> None:
         self._arguments = buffer, mode, observations, actions, constants
         fields, envs, device = buffer.fields, buffer.num_envs, buffer._device
-        self._buffer, self._storage, self._device, self._mode = (
-            buffer,
-            buffer._storage,
-            device,
-            mode,
-        )
+        self._buffer, self._storage, self._device = buffer, buffer._storage, device
+        self._mode = mode
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._observations = Columns(observations, fields, envs, device)
         self._actions = Columns(actions, fields, envs, device)
-        places = {"terminated": (2,), "truncated": (3,)} | {
-            n: (1,) for n in fields if n == "reward"
-        }
-        as_bools = {"terminated": inputs.FLAG, "truncated": inputs.FLAG}
-        self._results = Columns(places, {**fields, **as_bools}, envs, device)
-        odd = {n: (n,) for n in (*as_bools, "is_last") if fields.get(n, inputs.FLAG) != inputs.FLAG}
+        places = {n: (place,) for n, place in RESULT_PLACES.items() if n in fields or n in FLAGS}
+        self._results = Columns(places, {**fields, **FLAGS}, envs, device)
+        odd = {name: (name,) for name, flag in FLAGS.items() if fields.get(name, flag) != flag}
         self._odd_flags = Columns(odd, fields, envs, device) if odd else None
         self._constants: dict[str, Array] = {
             name: np.repeat(row[None], envs, 0) for name, row in constants.items()
@@ -78,8 +75,9 @@ class EpisodeWriter:
         """Check and copy the next step's actions, which envs may clip in place."""
         self._taken.keep(self._actions.checked(actions))
 
-    def begin(self) -> None:
-        if self._device.frozen:  # refuse now, while nothing is lost by it
+    def begin(self, stepping: bool) -> None:
+        # Refuse now, while nothing is lost by it. A reset writes only to end open episodes.
+        if self._device.frozen and (stepping or self._open().any()):
             with self._device.lock:
                 self._storage.permit_change()
         if self._stage is not SETTLED:
@@ -209,12 +207,16 @@ class EpisodeWriter:
         self._close(envs)  # first, so that `recover` cannot take a new observation for a final one
         self._seen.replace(envs, rows)
 
+    def _open(self) -> np.ndarray:
+        """[E]: the envs whose kept observation follows a stored step. Waits for a device."""
+        self._end_others_episodes()
+        with self._device.lock, self._device:
+            return ~to_numpy(self._storage.ledger.closed)
+
     def _close(self, envs: np.ndarray) -> None:
         """End the open episodes of these envs [n], with their newest observation as the last."""
-        self._end_others_episodes()
         chosen = np.zeros(self._buffer.num_envs, bool)
-        with self._device.lock, self._device:
-            chosen[envs] = ~to_numpy(self._storage.ledger.closed)[envs]
+        chosen[envs] = self._open()[envs]
         if not chosen.any():
             return
         step: dict[str, Array] = {
@@ -231,4 +233,4 @@ class EpisodeWriter:
 
 def _may_be_set(flags: Array) -> bool:
     """On the host, looking is free and spares most steps some work."""
-    return type(flags) is not np.ndarray or np.count_nonzero(flags) > 0
+    return type(flags) is not np.ndarray or bool(np.count_nonzero(flags))

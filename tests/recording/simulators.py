@@ -18,7 +18,7 @@ class Simulator(VectorEnv):
         lengths: the actions in each env's episodes.
         device: that of its tensors, or None for NumPy arrays.
         final_key: where same-step resets leave the final observations. They linger there.
-        partial: what a partial reset does: "spares" the others, "ignores" the mask, or gives "rows".
+        partial: what a partial reset does: "spares" the others, "ignores" the mask, gives "rows".
     """
 
     single_observation_space = spaces.Dict(

@@ -20,19 +20,20 @@ from recording.simulators import (
     column,
     episodes,
     play,
+    record,
     started,
     transitions,
 )
 
 
-def interrupted(call, moments, where):
-    """Raise KeyboardInterrupt at the line with this number among those run in `where`."""
+def interrupted(call, moment):
+    """Raise KeyboardInterrupt at the line with this number among those that gpubuf runs."""
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if where not in frame.f_code.co_filename.replace("\\", "/"):
+        if not frame.f_globals.get("__name__", "").startswith("gpubuf."):
             return None
-        if event == "line" and next(lines) == moments:
+        if event == "line" and next(lines) == moment:
             raise KeyboardInterrupt
         return trace
 
@@ -72,7 +73,7 @@ CALLS = {
 def test_ctrl_c_at_any_line(mode, final_key, call):
     for moment in itertools.count():
         recorder = started(Simulator(mode, (3, 3, 2, 9), final_key=final_key), 2)
-        if not interrupted(lambda: CALLS[call](recorder), moment, "/gpubuf/"):  # noqa: B023
+        if not interrupted(lambda: CALLS[call](recorder), moment):  # noqa: B023
             break
         # The step before lacks its successor, this one is lost, and the next lacks its start.
         assert_nothing_invented(play(recorder, 5), lost=3)
@@ -91,7 +92,7 @@ def test_a_second_ctrl_c_while_the_first_is_handled(monkeypatch):
 
     for moment in itertools.count():
         recorder = started(Simulator(NEXT, (3, 9)), 2)
-        if not interrupted(step, moment, "/gpubuf/"):
+        if not interrupted(step, moment):
             break
         assert_nothing_invented(play(recorder, 4), lost=3)
     assert moment > 50
@@ -122,6 +123,14 @@ def test_what_is_refused_before_the_env_moves_costs_nothing():
     for call in CALLS.values():
         with pytest.raises(RuntimeError, match="frozen"):
             call(recorder)
+    recorder.buffer.frozen = False
+    assert_all_recorded(play(recorder, 2))
+
+
+def test_a_reset_with_nothing_to_write_may_find_the_buffer_frozen():
+    recorder = record(Simulator(SAME))
+    recorder.buffer.frozen = True
+    recorder.reset()
     recorder.buffer.frozen = False
     assert_all_recorded(play(recorder, 2))
 

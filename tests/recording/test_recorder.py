@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -192,11 +193,17 @@ def test_a_step_on_the_device_is_four_operations_and_no_wait(
     recorder = record(Logging(envs) if wrapped else envs, fields=fields, fill={"latent": 1})
     recorder.reset()
     recorder.step(actions)
-    if device_backend != "interpreter":  # which reads tensors itself
-        for reader in ("numpy", "tolist", "item", "cpu", "__bool__", "__array__"):
-            monkeypatch.setattr(torch.Tensor, reader, None)
+
+    def forbidden(reader):
+        def read(*args, **kwargs):  # Triton's interpreter may
+            assert sys._getframe(1).f_globals["__name__"].startswith("triton"), reader
+            return reader(*args, **kwargs)
+
+        return read
+
+    for name in ("numpy", "tolist", "item", "cpu", "__bool__", "__array__"):
+        monkeypatch.setattr(torch.Tensor, name, forbidden(getattr(torch.Tensor, name)))
     work = device_work(lambda: recorder.step(actions))
-    monkeypatch.undo()
     assert len(work) == 4 and "_append" in work
     assert {*work} <= {"_foreach_copy_.default", "_advance", "_append", "_close"}
 
@@ -270,6 +277,16 @@ def test_a_copy_records_into_its_own_buffer(clone):
     copied = play(clone(original), 3)
     assert episodes(copied.buffer, 0) == [[10, 11], [13, 14]]
     assert_all_recorded(play(original, 1))
+
+
+def test_an_env_that_is_listened_to_can_be_pickled():
+    envs = gym.make_vec("CartPole-v1", 2)
+    record(gym.wrappers.vector.TransformReward(envs, lambda reward: reward))
+    expected, _ = envs.reset(seed=0)
+    copied = pickle.loads(pickle.dumps(envs))
+    envs.reset(seed=1)
+    assert np.array_equal(copied.reset(seed=0)[0], expected)
+    assert not np.array_equal(copied.state, envs.state)
 
 
 class Talking(Nested):
