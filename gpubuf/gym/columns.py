@@ -22,6 +22,7 @@ class Columns:
         self, paths: Mapping[str, Keys], fields: Mapping[str, AnyField], envs: int, device: Device
     ) -> None:
         self._fields, self._envs, self._device = fields, envs, device
+        self._paths = list(paths.values())
         self._tensor_place = None if device.on_host else device.place
         self._expected = [
             (name, path, (envs, *fields[name].shape), NUMPY_DTYPES[dtype], dtype)
@@ -50,7 +51,10 @@ class Columns:
         return values
 
     def rows_in(self, nest: Any) -> int:
-        return len(reduce(getitem, self._expected[0][1], nest))
+        return len(reduce(getitem, self._paths[0], nest))
+
+    def share_an_array(self, nest: Any, other: Any) -> bool:
+        return any(reduce(getitem, p, nest) is reduce(getitem, p, other) for p in self._paths)
 
     def _converted(self, name: str, value: Any, rows: int) -> Array:
         label, field, device = f"field {name!r}", self._fields[name], self._device

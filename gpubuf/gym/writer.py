@@ -128,7 +128,8 @@ class EpisodeWriter:
             final, known = self._gathered(finals, played_on, arrived)
             playing, last = pauses.advance(terminated, to_numpy(truncated) & known)
             unfinished = to_numpy(truncated) & ~known
-        elif finals is not None:
+        # An array that is also the observation has been overwritten by the reset.
+        elif finals is not None and not self._observations.share_an_array(finals, result[0]):
             final = self._observations.checked(finals)
             playing, last = pauses.advance(terminated, truncated)
         else:

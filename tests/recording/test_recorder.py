@@ -150,6 +150,15 @@ def test_a_missing_final_observation_is_never_invented(backend):
     assert (column(buffer, 1), column(buffer, 1, "is_last")) == ([10, 11], [0, 1])
 
 
+def test_a_final_observation_that_the_reset_overwrote(backend):
+    class OneArray(Simulator):
+        def observe(self, prefix=""):
+            return super().observe()
+
+    buffer = started(OneArray(SAME, device=buffer_device()), 2).buffer
+    assert (column(buffer, 0), column(buffer, 1)) == ([10, 11, 11], [10, 11])
+
+
 def test_a_final_observation_that_only_some_envs_lack(backend):
     class Forgetful(Simulator):
         def step(self, actions):
