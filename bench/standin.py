@@ -73,17 +73,15 @@ class StandIn(Cuda):
         pass
 
     def prepare(self, struct: Any) -> Launch:
+        """No signal handler runs in the middle of a real kernel, so none may here."""
         import triton
 
-        launch = super().prepare(struct)
-        if not triton.knobs.runtime.interpret:
-            return launch
-
-        def whole(*words: int) -> None:
-            with signals.deferred():  # no handler runs in the middle of a real kernel
-                launch(*words)
-
-        return whole
+        launch, emulator = super().prepare(struct), sys.modules.get("simgpu.driver")
+        if triton.knobs.runtime.interpret:
+            return signals.deferred()(lambda *words: launch(*words))
+        if emulator is not None and not hasattr(emulator._submit, "__wrapped__"):
+            emulator._submit = signals.deferred()(emulator._submit)  # dry launches never get there
+        return launch
 
 
 def install() -> None:

@@ -228,7 +228,7 @@ print(*(name for name, kernel in built.items() if kernel.asm["cubin"]))
 @pytest.mark.parametrize("capability", [75, 120])
 def test_every_kernel_compiles_for_old_and_new_gpus(capability, root, script):
     source = "".join(path.read_text() for path in root.glob("kernels/**/*_gpu.py"))
-    kernels = set(re.findall(r"return Kernel\(\s*(\w+)", source)) - {"_track"}
+    kernels = set(re.findall(r"return Kernel\(\s*(\w+)", source)) - {"_pauses"}
     assert set(script(COMPILING, capability, TRITON_INTERPRET="0").split()) == kernels
 
 

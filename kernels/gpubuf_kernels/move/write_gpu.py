@@ -123,7 +123,8 @@ def _append(at, call, work, C: tl.constexpr):
 
 def append(struct: Append) -> Kernel:
     jobs = tuple(map(_Job.of, struct.writes))
-    lanes = min(power_of_two(struct.cursors.envs), 128 if struct.single else 4)
+    # With fewer lanes than threads, Triton 3.6 fails to lay out a tile of one step.
+    lanes = 128 if struct.single else min(power_of_two(struct.cursors.envs), 4)
     tuned = _Appending(struct, jobs, lanes, 1 if struct.single else 256)
     geometries = [write.archive.geometry for write in struct.writes if write.archive is not None]
 
