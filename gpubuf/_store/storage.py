@@ -1,7 +1,7 @@
 """All the fields' rings together, and the ledger that says what they hold."""
 
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,6 +51,8 @@ class Storage:
         self.sources: set[str] = set()  # the saved shards that its steps were taken from
         self.shaping = {*BOUNDARY_FLAGS, "terminated"}  # the fields that valid starts depend on
         self.named_episodes = False  # whether a sampler has a subset
+        # Finds the `make_way(envs, mask)` of whoever is recording, to be told of others' steps.
+        self.recording: Callable[[], Any] = lambda: None
         self._paused = False
         self._resumed = threading.Condition(device.lock)  # type: ignore[arg-type]
         self._readers: dict[tuple[str, bool], Launch] = {}
@@ -112,6 +114,7 @@ class Storage:
         mask: Array | None = None,
         finals: Mapping[str, Array] | None = None,
         skip: int = 0,
+        recorded: bool = False,
     ) -> None:
         """Add one step `[n, ...]`, or `length` steps `[length, n, ...]`, to all envs or to `envs` [n].
 
@@ -122,6 +125,8 @@ class Storage:
         device, ledger = self.device, self.ledger
         with device.lock:
             self.permit_change()
+            if not recorded and (make_way := self.recording()):
+                make_way(envs, mask)
             with device:
                 ledger.begin_change(2 * (length or 1))
                 if self._host is None:

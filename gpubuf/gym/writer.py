@@ -1,5 +1,6 @@
 """Turning what envs return into episodes, which never continue over a gap."""
 
+import weakref
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
@@ -66,7 +67,7 @@ class EpisodeWriter:
         self._pauses: Pauses | None = None
         self._stage = SETTLED
         self._blind = True  # whether some envs' newest observations may be unknown
-        self._gained: int | None = None  # the ledger's count after this writer's last step
+        self._foreign: np.ndarray | None = None  # [E]: whose newest steps are someone else's
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments  # a copy carries on as after a gap
@@ -153,14 +154,35 @@ class EpisodeWriter:
     ) -> None:
         with self._device.lock:
             self._end_others_episodes()
-            self._storage.append(step, None, None, mask, final)
-            self._gained = self._storage.ledger.gained
+            self._storage.append(step, None, None, mask, final, recorded=True)
 
     def _end_others_episodes(self) -> None:
         """The newest steps may be an earlier run's, or have been added by someone else since."""
-        if self._gained != self._storage.ledger.gained:
-            self._buffer.end_episode()
-            self._gained = self._storage.ledger.gained
+        if (make_way := self._storage.recording()) != self._make_way:
+            if make_way:
+                make_way(None, None)
+            self._foreign = np.ones(self._buffer.num_envs, bool)
+            self._storage.recording = weakref.WeakMethod(self._make_way)
+        if self._foreign is not None:
+            self._storage.end_episode(self._foreign)
+            self._foreign = None
+
+    def _make_way(self, envs: Array | None, mask: Array | None) -> None:
+        """Someone else is about to add steps to these envs, so their episodes end here."""
+        everyone = np.arange(self._buffer.num_envs)
+        taken = np.isin(
+            everyone,
+            (everyone if envs is None else to_numpy(envs))[... if mask is None else to_numpy(mask)],
+        )
+        foreign, self._foreign = self._foreign, None
+        ours = taken if foreign is None else taken & ~foreign
+        try:
+            if ours.any() and self._stage is not WRITING:
+                self._close(everyone[ours])
+            if ours.any():
+                self._storage.end_episode(ours)
+        finally:
+            self._foreign = taken if foreign is None else taken | foreign
 
     def _gathered(
         self, finals: Any, played_on: np.ndarray | None, arrived: Mapping[str, Array]

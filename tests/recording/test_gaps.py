@@ -157,7 +157,7 @@ def test_two_recorders_never_join_their_episodes():
     for recorder in (first, second, first):
         play(recorder, 2)
     second.reset()
-    assert episodes(first.buffer, 0) == [[10, 11], [20, 21], [12, 13]]
+    assert episodes(first.buffer, 0) == [[10, 11, 12], [20, 21, 22], [12, 13, 14]]
 
 
 def test_steps_added_by_hand_are_not_continued():
@@ -166,6 +166,14 @@ def test_steps_added_by_hand_are_not_continued():
     recorder = started(Simulator(SAME, (9, 9)))
     recorder.buffer.extend(other, env=0)
     assert episodes(play(recorder, 1).buffer, 0) == [[10, 11], [10]]
+
+
+def test_steps_added_by_hand_end_only_their_envs_episode_and_lose_nothing():
+    recorder = started(Simulator(SAME, (9, 9)), 2)
+    recorder.buffer.extend({k: v[:1] for k, v in recorder.buffer.steps(0).items()}, env=0)
+    play(recorder, 1)
+    assert episodes(recorder.buffer, 0) == [[10, 11, 12], [10], [12]]
+    assert [len(episode) for episode in episodes(recorder.buffer, 1)] == [3]
 
 
 def test_a_cleared_buffer_gets_no_lone_final_observation():

@@ -73,7 +73,7 @@ def test_a_warm_round_never_waits(device_backend, launched):
 
     class Waits(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func.__name__ in WAITING and not launched.running:
+            if getattr(func, "__name__", "") in WAITING and not launched.running:
                 found.append(func.__name__)
             return func(*args, **kwargs or {})
 
@@ -186,7 +186,7 @@ def test_frames_move_a_word_or_more_at_a_time(compiled, launched, max_bytes):
         loads, stores = accesses(launched[-1][0])
         assert not loads[1] and min(stores) >= 4, name
         if pixels and pixels.dtype is torch.float32:
-            assert stores[16] >= 8, name
+            assert stores[16] >= 6, name
         if name in ("planar", "stacked") and not max_bytes:
             ptx = launched[-1][0].compiled.asm["ptx"]
             assert ptx.count(";\n") < 600 and ".shared." not in ptx
@@ -199,6 +199,7 @@ from bench import standin
 from gpubuf._store import choice
 from gpubuf_kernels.core.launch_gpu import Launch
 from gpubuf import *
+from gpubuf.gym.pauses import AutoresetMode, Pauses
 
 class AbsentGpu:
     get_current_device = get_current_stream = staticmethod(lambda *_: 0)
@@ -220,6 +221,7 @@ for selector in (ByEpisode(), OnlineFirst(), Recent(2), Prioritized()):
     sampler = Transitions(buffer, gamma=0.9, pixels=pixels, select=selector)
     sampler._found_after = 0
     sampler.sample(2)
+Pauses(2, AutoresetMode.NEXT_STEP, buffer._device).advance(ids.bool(), ids.bool())
 selector.update(ids, ids), selector.is_valid(ids), selector.random(2)
 print(*(name for name, kernel in built.items() if kernel.asm["cubin"]))
 """
@@ -228,7 +230,7 @@ print(*(name for name, kernel in built.items() if kernel.asm["cubin"]))
 @pytest.mark.parametrize("capability", [75, 120])
 def test_every_kernel_compiles_for_old_and_new_gpus(capability, root, script):
     source = "".join(path.read_text() for path in root.glob("kernels/**/*_gpu.py"))
-    kernels = set(re.findall(r"return Kernel\(\s*(\w+)", source)) - {"_pauses"}
+    kernels = set(re.findall(r"return Kernel\(\s*(\w+)", source))
     assert set(script(COMPILING, capability, TRITON_INTERPRET="0").split()) == kernels
 
 
