@@ -29,6 +29,8 @@ SUITES = [
     "clips",
     "host",
 ]
+# With these, glibc keeps the pages of freed batches, which makes the peers several times as fast.
+KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 PACKAGES = "torch triton numba numpy torchrl sheeprl flashbax jax stable-baselines3 cpprb zstandard"
 
 
@@ -45,6 +47,7 @@ def describe(harness: Harness) -> report.Row:
     return {
         "date": datetime.date.today().isoformat(),
         "mode": "quick" if harness.quick else "full",
+        "allocator": "keeps its pages" if KEEP_PAGES.items() <= os.environ.items() else "default",
         "hardware": f"{torch.cuda.get_device_name()}, {hardware}" if harness.cuda else hardware,
         "host memory in GB": round(psutil.virtual_memory().total / 1e9),
         "load average at the start": psutil.getloadavg()[0],
@@ -61,7 +64,12 @@ def main() -> int:
     )
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument(
+        "--default-allocator", action="store_true", help="leave glibc's malloc as it is"
+    )
     args = parser.parse_args()
+    if not (args.default_allocator or KEEP_PAGES.items() <= os.environ.items()):
+        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_PAGES)  # it reads them at start
     if unknown := [suite for suite in args.suites if suite not in SUITES]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
     if args.device == "cpu":
@@ -73,9 +81,10 @@ def main() -> int:
     else:
         parser.error("--device cuda needs a GPU, and torch finds none")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of the GPU
-    os.environ["JAX_PLATFORMS"] = "cuda,cpu" if args.device == "cuda" else "cpu"
+    os.environ["JAX_PLATFORMS"] = "" if args.device == "cuda" else "cpu"
 
     harness, faults = Harness(torch.device(args.device), args.quick), []
+    name = args.device + "-default-allocator" * args.default_allocator
     for suite in args.suites or SUITES:
         print(suite, flush=True)
         found, start = report.Report(describe(harness)), time.perf_counter()
@@ -84,10 +93,10 @@ def main() -> int:
         except Exception as error:
             found.faults.append(f"the {suite} suite stopped early ({reason(error)})")
         found.run["seconds"] = round(time.perf_counter() - start)
-        report.save(args.out, args.device, suite, found, SUITES)
+        report.save(args.out, name, suite, found, SUITES)
         print(f"\n{report.table(found.targets)}{found.run['seconds']} s\n", flush=True)
         faults += found.faults
-    print(*faults, f"Results: {args.out / args.device}.md", sep="\n")
+    print(*faults, f"Results: {args.out / name}.md", sep="\n")
     return 1 if faults else 0
 
 

@@ -43,7 +43,8 @@ def start(device: str) -> dict[str, Any]:
     marks.append(time.perf_counter())
 
     cache = Path(os.environ["TRITON_CACHE_DIR"])
-    compiled = set(cache.rglob("*.cubin"))
+    kernels = "*.cubin" if device == "cuda" else "*.nbc"
+    compiled = set(cache.rglob(kernels))
     for size in range(1, 130):
         buffer.add(step)
         windows.sample(size)
@@ -53,7 +54,7 @@ def start(device: str) -> dict[str, Any]:
         "First batch, s": marks[3] - marks[2],
         "Total, s": marks[3] - marks[0],
         "Kernels in the cache": len(compiled),
-        "Compiled later": len(set(cache.rglob("*.cubin")) - compiled),
+        "Compiled later": len(set(cache.rglob(kernels)) - compiled),
     }
 
 

@@ -54,6 +54,7 @@ def names(name: str, value: str | Iterable[str], known: Collection[str]) -> tupl
     chosen = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
     if unknown := [key for key in chosen if key not in known]:
         raise ValueError(
-            f"{name} names the unknown fields {unknown}; there are {list(known)}{hint(unknown[0], known)}"
+            f"{name} names the unknown fields {unknown}; there are {list(known)}"
+            f"{hint(unknown[0], known)}"
         )
     return chosen

@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from math import prod
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -13,24 +11,25 @@ import torch
 
 from gpubuf import _arguments as arguments
 from gpubuf import checkpoint
+from gpubuf._eager import eager
 from gpubuf._store import choice, episodes, inputs, signals, summary
-from gpubuf._store.device import Array
 from gpubuf._store.memory import size_text
+from gpubuf._store.steps import StepChecks
 from gpubuf._store.storage import Storage
-from gpubuf._store.transfer import transfer
+from gpubuf._store.transfer import copied_fields, transfer
 from gpubuf.checkpoint.snapshot import from_snapshot, snapshot
 from gpubuf.fields import (
-    BOUNDARY_FLAGS,
-    MEANINGFUL,
     AnyField,
     Store,
     check_fields,
     check_store,
+    portable,
 )
 
 DeviceName: TypeAlias = torch.device | str | int | None
 
 
+@eager
 class Buffer:
     """A ring of `capacity // num_envs` steps for each env, each with its own cursor.
 
@@ -64,7 +63,7 @@ class Buffer:
 
     def _adopt(self, storage: Storage) -> "Buffer":
         self._storage, self._device, self._fields = storage, storage.device, storage.fields
-        self._check_step = inputs.StepCheck(storage.fields, storage.ledger.envs, storage.device)
+        self._checks = StepChecks(storage)
         self._table: tuple[int, episodes.Episodes] | None = None  # after so many changes
         return self
 
@@ -126,34 +125,12 @@ class Buffer:
             final: observations `[num_envs, ...]` of envs that reset in this step. Where `is_last`
                 is set they become one more step, zero in its other fields, which takes that flag.
         """
-        values = self._check_step(step)
+        values = self._checks.step(step)
         if mask is not None:
-            mask = self._check_mask(mask)
+            mask = self._checks.mask(mask)
         if final is not None:
-            final = self._check_final(final, values, (self.num_envs,), "num_envs")
+            final = self._checks.finals(final, values, (self.num_envs,), "num_envs")
         self._storage.append(values, None, None, mask, final)
-
-    def _check(self, values: Any, leading: tuple[int, ...], axes: str) -> dict[str, Array]:
-        return {
-            name: inputs.check(
-                f"field {name!r}", value, self._fields[name], leading, self._device, axes
-            )
-            for name, value in inputs.by_field(values, self._fields, complete=False).items()
-        }
-
-    def _check_mask(self, mask: Any) -> Array:
-        return inputs.check("mask", mask, inputs.FLAG, (self.num_envs,), self._device)
-
-    def _check_final(
-        self, final: Any, values: Mapping[str, Array], leading: tuple[int, ...], axes: str
-    ) -> dict[str, Array]:
-        if "is_last" not in values:
-            raise ValueError("final= needs an 'is_last' field to say which envs have reset")
-        finals = self._check(final, leading, axes)
-        if not finals or not finals.keys().isdisjoint(MEANINGFUL):
-            raise ValueError(f"final= must hold only observations, not {list(finals)}")
-        last = values["is_last"]
-        return {} if isinstance(last, np.ndarray) and not np.count_nonzero(last) else finals
 
     def extend(
         self,
@@ -172,88 +149,14 @@ class Buffer:
             final: observations shaped like the steps. Wherever `is_last` is set they become one
                 more step, as in `add`. With `episode`, they may come without the axis L.
         """
-        envs, lanes = self._check_envs(env)
-        given = inputs.by_field(steps, self._fields, complete=not episode)
-        arrays = {
-            name: inputs.as_array(f"field {name!r}", v, self._device) for name, v in given.items()
-        }
-        length = next((len(array) for array in arrays.values() if array.ndim), 1)
-        leading = (length, *lanes)
-        axes = (
-            "without env=, steps and envs"
-            if env is None
-            else "steps and envs"
-            if lanes
-            else "steps"
-        )
-        values = self._check(arrays, leading, axes)
-        if episode:
-            values |= self._episode_flags(values, leading)
-            inputs.by_field(
-                {k: v for k, v in values.items() if k in self._fields}, self._fields, True
-            )
-        if final is not None:
-            final = self._check_final(
-                self._at_each_step(final, leading) if episode else final, values, leading, axes
-            )
-        if not lanes:
-            values, final = ({k: v[:, None] for k, v in d.items()} for d in (values, final or {}))
-        self._storage.extend(values, length, envs, final)
-
-    def _check_envs(self, env: Any) -> tuple[Array | None, tuple[int, ...]]:
-        """The chosen envs' numbers, and the axis that they take in the values."""
-        ledger = self._storage.ledger
-        if env is None:
-            return None, (ledger.envs,)
-        if not isinstance(env, Iterable) or getattr(env, "ndim", 1) == 0:
-            number = arguments.integer("env", env, 0, ledger.envs - 1)
-            return ledger.numbers[number : number + 1], ()
-        listed = env.tolist() if hasattr(env, "tolist") else list(env)
-        if any(isinstance(number, bool) for number in listed):
-            raise TypeError("env takes the envs' numbers, not a mask")
-        numbers = [arguments.integer("each env", number, 0, ledger.envs - 1) for number in listed]
-        if not numbers or len(set(numbers)) < len(numbers):
-            raise ValueError(f"env must list one or more envs, each once, not {numbers}")
-        return np.array(numbers, np.int64), (len(numbers),)
-
-    def _episode_flags(
-        self, given: Mapping[str, Any], leading: tuple[int, ...]
-    ) -> dict[str, Array]:
-        if not self._storage.ledger.episodic or given.keys() & BOUNDARY_FLAGS:
-            raise ValueError(
-                "episode=True fills 'is_first' or 'is_last': declare one, and give neither"
-            )
-        flags = {}
-        for name, edge in zip(BOUNDARY_FLAGS, (slice(1), slice(-1, None)), strict=True):
-            field = self._fields.get(name, inputs.FLAG)
-            flag = np.zeros(leading + field.shape, bool)
-            flag[edge] = True
-            flags[name] = inputs.check(name, flag, field, leading, self._device)
-        return flags
-
-    def _at_each_step(self, final: Any, leading: tuple[int, ...]) -> dict[str, Array]:
-        """One final observation, as a view that has it at every step."""
-        spread = {}
-        for name, value in inputs.by_field(final, self._fields, complete=False).items():
-            array, field = (
-                inputs.as_array(f"field {name!r}", value, self._device),
-                self._fields[name],
-            )
-            if array.shape == leading[1:] + field.shape:
-                array = inputs.check(f"field {name!r}", array, field, leading[1:], self._device)
-                expand: Any = (
-                    np.broadcast_to if isinstance(array, np.ndarray) else torch.broadcast_to
-                )
-                array = expand(array, leading + field.shape)
-            spread[name] = array
-        return spread
+        self._storage.extend(*self._checks.rollout(steps, env, episode, final))
 
     def end_episode(self, mask: Any = None) -> None:
         """Put a boundary after the newest step of each env, or of those in `mask`.
 
         That step's "is_last" is set, and so is the next one's "is_first".
         """
-        mask = None if mask is None else self._check_mask(mask)
+        mask = None if mask is None else self._checks.mask(mask)
         if not self._storage.ledger.episodic:
             raise ValueError("end_episode needs a buffer with an 'is_first' or 'is_last' field")
         self._storage.end_episode(mask)
@@ -264,7 +167,7 @@ class Buffer:
         Ids that are not alive in this buffer are passed over. The last of a repeated id wins.
         """
         ids = inputs.check_ids("ids", ids, self._device)
-        checked = self._check(values, tuple(ids.shape), "the shape of ids")
+        checked = self._checks.some(values, tuple(ids.shape), "the shape of ids")
         for name in checked:
             if name in self._storage.shaping:
                 raise ValueError(f"field {name!r} cannot be updated: it shapes the episodes")
@@ -393,25 +296,7 @@ class Buffer:
             fields: the new fields, or the names of those to keep.
             fill: a constant for each field that this buffer lacks.
         """
-
-        def placed(place: Store | None) -> Any:
-            return "host" if isinstance(place, Path) else place  # the folder is this buffer's
-
-        if not isinstance(fields, Mapping):
-            names = (
-                self._fields if fields is None else arguments.names("fields", fields, self._fields)
-            )
-            fields = {name: self._fields[name] for name in names}
-        fields = {
-            name: replace(field, store=None if store else placed(field.store))
-            if field == self._fields.get(name)
-            else field
-            for name, field in check_fields(fields).items()
-        }
-        new = [name for name in fields if name not in self._fields and name not in BOUNDARY_FLAGS]
-        if set(arguments.names("fill", fill or (), new)) != set(new):
-            raise ValueError(f"the buffer lacks the fields {new}; give each a constant in fill=")
-        constants = {name: inputs.constant(name, (fill or {})[name], fields[name]) for name in new}
+        fields, constants = copied_fields(self._fields, fields, fill or {}, keep_stores=not store)
         capacity = self.capacity if capacity is None else capacity
         device = self.device if device is None else device
         copy = Buffer(
@@ -419,7 +304,7 @@ class Buffer:
             capacity,
             num_envs=self.num_envs,
             device=device,
-            store=store or placed(self.store),
+            store=store or portable(self.store),
         )
         with signals.deferred(), self._storage.paused():
             transfer(copy._storage, [(self._storage, np.arange(self.num_envs))], constants)
@@ -450,7 +335,7 @@ class Buffer:
 
         Args:
             mmap: sample it where it lies, frozen.
-            verify: with `mmap`, False skips the checksums of mapped chunks, and so does not read them.
+            verify: with `mmap`, False skips the checksums of mapped chunks, and so reads none.
         """
         return buffer_of(checkpoint.load(path, device, store and check_store(store), mmap, verify))
 

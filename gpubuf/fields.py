@@ -46,6 +46,11 @@ def check_store(store: Any) -> Store:
     return store
 
 
+def portable(store: Any) -> Any:
+    """Where a copy or a checkpoint of a buffer puts its steps: a folder serves only one buffer."""
+    return "host" if isinstance(store, Path) else store
+
+
 def _shape(shape: Any) -> tuple[int, ...]:
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     return tuple(arguments.integer("each size in a shape", size, 1) for size in sizes)

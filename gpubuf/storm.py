@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf.buffer import Buffer
 from gpubuf.datasets import read
 from gpubuf.fields import Field, Image
@@ -16,6 +17,7 @@ from gpubuf.samplers.base import DEFAULT_PIXELS
 Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
+@eager
 class ReplayBuffer:
     """STORM's interface over a `Buffer`. Windows cross episodes, but never the write head.
 

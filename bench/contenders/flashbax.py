@@ -22,6 +22,8 @@ class Flashbax(Contender):
 
     def setup(self) -> None:
         work = self.work
+        if self.device.type == "cuda" and jax.default_backend() != "gpu":
+            raise ModuleNotFoundError(name="a CUDA build of JAX")
         length = work.length if work.windows else 2
         options = {
             "add_batch_size": work.envs,

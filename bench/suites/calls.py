@@ -164,10 +164,15 @@ def _others(ours: Any, work: Work) -> Iterator[tuple[str, Call, float]]:
 
 def _start(harness: Harness, report: Report) -> None:
     with tempfile.TemporaryDirectory() as cache:
-        cold, warm = (probe("start", harness.device.type, TRITON_CACHE_DIR=cache) for _ in range(2))
+        cold, warm = (
+            probe("start", harness.device.type, TRITON_CACHE_DIR=cache, NUMBA_CACHE_DIR=cache)
+            for _ in range(2)
+        )
     for name, found in {"empty": cold, "filled": warm}.items():
         report.add("A fresh process, after importing torch", {"Kernel cache": name} | found)
     report.at_most("Import and first batch beyond importing torch, s", warm["Total, s"], 1)
+    if not harness.cuda:
+        report.at_most("The same with an empty kernel cache, s", cold["Total, s"], 5)
     if harness.cuda:
         later = cold["Compiled later"] if cold["Kernels in the cache"] else math.nan
         report.at_most("Kernels compiled as the cursor moves and the batch size changes", later, 0)

@@ -95,17 +95,18 @@ def _ratio(harness: Harness, report: Report, group: str, name: str, source: torc
 
 def _time(harness: Harness, report: Report, name: str, footage: torch.Tensor | None) -> None:
     title, slowdown, lead, note = f"16×64 windows of {name}", math.nan, math.nan, "no frames"
+    adding = math.nan
     if footage is not None:
         work = replace(DREAMER, name=title, capacity=16_000, footage=footage)
         race = harness.race(report, work, ["gpubuf", OURS, PEER], (ADD, SAMPLE))
         ours, (peer, note) = race.us(SAMPLE, OURS), race.fastest(SAMPLE, [PEER])
+        adding = race.us(ADD, OURS) / race.us(ADD)
         slowdown, lead = ours / race.us(SAMPLE), peer / ours
         for contender, row in race.rows.items():
             row.pop("Storage over payload", None)  # the budget here is roomy on purpose
             row["Sample over compressed gpubuf's"] = race.us(SAMPLE, contender) / ours
         race.show(report)
-    report.at_most(
-        f"{title}, sample: time over raw storage's", slowdown, 1.5 if harness.cuda else 4
-    )
+    report.at_most(f"{title}, sample: time over raw storage's", slowdown, 1.5)
+    report.at_most(f"{title}, add: time over raw storage's", adding, 5)
     if harness.cuda:
         report.at_least(f"{title}, sample: speed over TorchRL's compressed storage", lead, 10, note)

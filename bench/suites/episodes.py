@@ -30,11 +30,11 @@ MASSIVE = Work(
 
 # Each work, the peers that its target names, the factor, and further peers.
 CASES = [
-    (WITHIN, ["TorchRL"], 5, []),
+    (WITHIN, ["TorchRL"], 15, []),
     (STACKED, ["TorchRL", SB3], 2, []),
     (SCALED, ["TorchRL", SB3], 2, []),
-    (HINDSIGHT, [SB3], 5, []),
-    (MASSIVE, ["TorchRL"], 2, [SB3]),
+    (HINDSIGHT, [SB3], 10, []),
+    (MASSIVE, ["TorchRL"], 3, [SB3]),
 ]
 
 

@@ -26,4 +26,4 @@ def run(harness: Harness, report: Report) -> None:
         for name in peers:
             race.rows[name]["Loop over gpubuf's"] = race.us(LOOP, name) / race.us(LOOP)
         race.show(report, headline=work is TRANSITIONS)
-        race.demand(report, LOOP, 2, None if harness.cuda else ["TorchRL"])
+        race.demand(report, LOOP, 3 if work is TRANSITIONS else 2)

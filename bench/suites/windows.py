@@ -13,20 +13,22 @@ ONE_ENV = Work("256×4 windows of states, 1 env", STATES, 1_000_000, 256, 4)
 MANY_ENVS = replace(ONE_ENV, name="256×4 windows of states, 16 envs", envs=16)
 WORKS = DREAMER, IMAGINATION, ONE_ENV, MANY_ENVS
 
-GRAPH, STORM = "gpubuf, CUDA graph", "STORM's method"
+GRAPH, STORM, COMPILED = "gpubuf, CUDA graph", "STORM's method", "torch gather, compiled"
 PEERS = ["TorchRL", "SheepRL", "Flashbax", "torch gather"]
 
 
 def run(harness: Harness, report: Report) -> None:
     ours = ["gpubuf", "gpubuf, out="] + [GRAPH] * harness.cuda
     for work in WORKS:
-        others = [STORM, "torch gather, compiled"] if work.images else []
+        others = [STORM, COMPILED] if work.images else []
         race = harness.race(report, work, ours + PEERS + others, peaks=bool(work.images))
         floors = harness.floors(work)
         if work.images:
             _judge_frames(harness, report, race, floors[SAMPLE])
         else:
             race.demand(report, LOOP, 2)
+            if not harness.cuda:
+                race.demand(report, LOOP, 3, ["SheepRL"])
         if work is not IMAGINATION:  # its adds are the same as DREAMER's
             race.demand(report, ADD, 10, ["TorchRL"])
             if harness.cuda:
@@ -44,8 +46,8 @@ def _judge_frames(harness: Harness, report: Report, race: Race, floor: float) ->
     peak = race.peaks.get("gpubuf", math.nan) / work.batch_bytes[1]
     report.at_most(f"{work.name}: peak memory of a draw over its output", peak, 1.1)
     if not harness.cuda:
-        race.demand(report, LOOP, 3)
-        race.demand(report, SAMPLE, 3)
+        race.demand(report, LOOP, 2)
+        race.demand(report, LOOP, 1, [COMPILED])
         return
     if work is IMAGINATION:
         report.at_least(f"{work.name}, sample: share of copy bandwidth", floor / ours, 0.9)

@@ -30,7 +30,7 @@ def device_for(name: torch.device | str | int | None) -> Device:
     return gpu_for(torch.device("cuda", index), Cuda)
 
 
-def gpu_for(target: torch.device, kind: type[Cuda]) -> Device:
+def gpu_for(target: torch.device, kind: Any) -> Device:
     return kind(target) if _triton_works(target, kind) else Uploading(target, kind.runtime)
 
 
@@ -49,8 +49,8 @@ def _triton_works(target: torch.device, kind: Any) -> bool:
         cause = f"{type(error).__name__}: {str(error).strip()[-300:]}"
         warnings.warn(
             f"gpubuf cannot run its kernels on {target} ({cause}). Steps stay in host memory and "
-            "batches are uploaded: they are the same, but slower. For the fast path, install Triton "
-            "3.4 or later (torch 2.8 brings it on Linux), a C compiler and Python's headers.",
+            "batches are uploaded: they are the same, but slower. For the fast path, install "
+            "Triton 3.4 or later (torch 2.8 brings it on Linux), a C compiler and Python headers.",
             stacklevel=5,
         )
         return False

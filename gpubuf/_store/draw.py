@@ -67,7 +67,7 @@ class Draw:
     def _place_of(self, view: View) -> int:
         key = id(view.offsets), view._replace(offsets=None)
         if key not in self._views:
-            place = self.reserve(view.count * view.stack * (1 if view.mask else 8))
+            place = self.reserve(view.steps * view.stack * (1 if view.mask else 8))
             self._views[key] = view._replace(place=place)
         return self._views[key].place
 
@@ -97,7 +97,7 @@ class Draw:
         rings = self.starts.storage.rings
         delivery = delivery or Delivery.as_added(rings[key])
         self._declare(name, delivery.output, shape, time_major)
-        frames, count = delivery.frames, view.count
+        frames, count = delivery.frames, view.steps
         if frames is not None and delivery.corners:
             owner, corners = ((key,), 1) if delivery.corners == "row" else (name, count)
             if owner not in self._noises:
@@ -107,7 +107,7 @@ class Draw:
             ring = rings[source]
             index = self._place_of(steps._replace(ids=ring.archive is not None))
             read = ring.read(index, frames or ring.frames(False))
-            read = read._replace(count=count, stack=delivery.stack, time_major=time_major)
+            read = read._replace(steps=count, stack=delivery.stack, time_major=time_major)
             self._reads.append((name, read, ring.staged))
 
     def show(
@@ -131,7 +131,7 @@ class Draw:
         self._declare(name, output, shape, time_major)
         width = prod(output.after) * output.dtype.itemsize
         place = self.reserve(width) if place is None else place
-        read = Read(width, -1, count=prod(shape), time_major=time_major, packed=1, place=place)
+        read = Read(width, -1, steps=prod(shape), time_major=time_major, packed=1, place=place)
         self._reads.append((name, read, False))
         return place
 
@@ -149,7 +149,7 @@ class Draw:
         """For a batch with these entries. Those that are not outputs get `constants`."""
         words = {name: word for word, name in enumerate(names, ADDRESSES)}
         reads = [
-            Read(row.nbytes, words[name], count=prod(output.before), time_major=True, ring=row)
+            Read(row.nbytes, words[name], steps=prod(output.before), time_major=True, ring=row)
             for name, (output, row) in (constants or {}).items()
         ]
         staged: list[Read] = []
@@ -169,7 +169,7 @@ class Draw:
         return Gathering(
             self.device.prepare(Gather(tuple(reads))),
             host.prepare(Gather(tuple(staged))) if staged else None,
-            [read.count * read.stack * read.width for read in staged],
+            [read.steps * read.stack * read.width for read in staged],
         )
 
     def _plan(self, given: bool, *answers: Array | None) -> Launch:
@@ -182,12 +182,9 @@ class Draw:
             sums = sums._replace(number=numbers)
             numbers += sums.future >= 0
         if sums is not None and goals is not None:
-            scores, ends = (a if a is None else TORCH_DTYPES.get(a.dtype, a.dtype) for a in answers)  # type: ignore[call-overload]
-            sums = sums._replace(
-                relabelled=goals.relabelled,
-                scores=Numbers(None, scores),
-                ends=ends and Flag.of(ends),
-            )
+            scores, ends = (_dtype_of(answer) for answer in answers)
+            sums = sums._replace(relabelled=goals.relabelled, scores=Numbers(None, scores))
+            sums = sums._replace(ends=None if answers[1] is None else Flag.of(ends))
         views, noises = tuple(self._views.values()), tuple(self._noises.values())
         plan = Plan(
             self.starts.queue,
@@ -241,3 +238,9 @@ class Draw:
             device.run(gathering.launch, (count, address, total, offset, seats, *addresses), rows)
         device.release(scratch)
         return None
+
+
+def _dtype_of(array: Array | None) -> torch.dtype:
+    if isinstance(array, np.ndarray):
+        return TORCH_DTYPES[array.dtype]
+    return torch.bool if array is None else array.dtype

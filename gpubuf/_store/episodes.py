@@ -63,7 +63,7 @@ def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
 def _blocks(
     storage: Storage, key: str, episodes: Episodes
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """A field's values `[n, ...]` in these episodes, with the row of the episode that holds each."""
+    """A field's values `[n, ...]` in these episodes, and the row of each one's episode."""
     size = max(1, BLOCK_BYTES // 8 // max(storage.fields[key].nbytes, 4))
     through = episodes.lengths.cumsum(0)
     total = int(episodes.lengths.sum())
@@ -121,7 +121,7 @@ def moments(storage: Storage, key: str, subset: Any) -> tuple[torch.Tensor, torc
 
 
 def quantiles(storage: Storage, key: str, levels: list[float], subset: Any) -> torch.Tensor:
-    """float64 `[len(levels), *shape]`, interpolated. Only the middle levels need all values at once."""
+    """float64 `[len(levels), *shape]`, interpolated. Only levels inside need all values at once."""
     episodes, field = _counted(storage, key, subset), storage.fields[key]
     blocks = (block.reshape(len(block), -1) for block, _ in _blocks(storage, key, episodes))
     if set(levels) <= {0, 1}:

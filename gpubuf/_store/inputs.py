@@ -94,37 +94,6 @@ def is_ready(tensor: torch.Tensor, device: Device) -> bool:
     return tensor.device == device.place and not tensor.is_sparse
 
 
-class StepCheck:
-    """`check` for all fields of one step, with the least work for values that need no cast."""
-
-    def __init__(self, fields: Mapping[str, AnyField], envs: int, device: Device) -> None:
-        self._fields, self._device = fields, device
-        self._expected = [
-            (name, (envs, *field.shape), NUMPY_DTYPES[field.dtype], field.dtype)
-            for name, field in fields.items()
-        ]
-
-    def __call__(self, step: Any) -> dict[str, Array]:
-        if type(step) is not dict or step.keys() != self._fields.keys():
-            step = by_field(step, self._fields, complete=True)
-        values, place = step.copy(), self._device.place
-        for name, shape, host_dtype, dtype in self._expected:
-            value = values[name]
-            if type(value) is np.ndarray:
-                if value.dtype is host_dtype and value.shape == shape:
-                    continue
-            elif (
-                type(value) is torch.Tensor
-                and value.dtype is dtype
-                and value.shape == shape
-                and value.device == place
-            ):
-                continue
-            label, field = f"field {name!r}", self._fields[name]
-            values[name] = check(label, value, field, shape[:1], self._device, "num_envs")
-        return values
-
-
 def _limits(dtype: torch.dtype) -> tuple[int, int]:
     return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 

@@ -179,7 +179,7 @@ def mapped(device: Device, launch: Launch, ids: Array) -> torch.Tensor:
 
 
 def rounds(lengths: np.ndarray, block: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Walk each env's first `lengths` steps, about `block` at a time: step numbers [L, 1], envs [n]."""
+    """Walk each env's first `lengths` steps, about `block` at a time: steps [L, 1], envs [n]."""
     done = 0
     for stop in np.unique(lengths).tolist():
         envs = np.flatnonzero(lengths >= stop)

@@ -36,12 +36,12 @@ class Ring:
         """What the gather must do to give whole uint8 frames, unless a plain copy does."""
         if not interleaved and self.archive is None:
             return None
-        channels, *sides = stored_shape(self.field)
-        return Frames(channels, *sides, *sides, interleaved)  # type: ignore[call-arg]
+        channels, height, width = stored_shape(self.field)
+        return Frames(channels, height, width, height, width, interleaved)
 
-    def read(self, index: int, frames: Frames | None) -> Read:
-        source = {"ring": self.rows, "addresses": self.addresses, "archive": self.archive}
-        return Read(self.field.nbytes, -1, index, frames=frames, **source)  # type: ignore[arg-type]
+    def read(self, view: int, frames: Frames | None) -> Read:
+        read = Read(self.field.nbytes, -1, view, frames=frames)
+        return read._replace(ring=self.rows, addresses=self.addresses, archive=self.archive)
 
     def write(self, values: int, finals: int, staged: int = -1) -> Write:
         channels = self.field.shape[2] if self.interleaved else 0

@@ -21,7 +21,9 @@ def deferred() -> Iterator[Callable[[], None]]:
     if threading.current_thread() is not threading.main_thread():  # handlers run only there
         yield lambda: None
         return
-    handlers = {n: handler for n in SIGNALS if callable(handler := signal.getsignal(n))}
+    handlers: dict[int, Any] = {
+        n: handler for n in SIGNALS if callable(handler := signal.getsignal(n))
+    }
     caught: dict[int, Any] = {}
     over = False
 

@@ -116,7 +116,7 @@ class Storage:
         skip: int = 0,
         recorded: bool = False,
     ) -> None:
-        """Add one step `[n, ...]`, or `length` steps `[length, n, ...]`, to all envs or to `envs` [n].
+        """Add one step `[n, ...]`, or steps `[length, n, ...]`, to all envs or to `envs` [n].
 
         `values` may give boundary flags that are not fields. `mask` [n] picks among the envs.
         Wherever "is_last" is set, `finals` become one more step. With `skip`, the envs first drop

@@ -56,4 +56,5 @@ def contents(storage: Storage) -> Iterator[str]:
         count = len(episodes.lengths)
         yield f"{counted(count, 'episode')}: {spread(to_numpy(episodes.lengths))} steps"
         if "reward" in storage.fields:
-            yield f"returns: {spread(to_numpy(returns_of(storage, episodes).reshape(count, -1).sum(1)))}"
+            returns = returns_of(storage, episodes).reshape(count, -1).sum(1)
+            yield f"returns: {spread(to_numpy(returns))}"

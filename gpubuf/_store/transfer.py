@@ -1,15 +1,18 @@
 """Copying envs' steps, with their numbers and boundaries, into a storage that is still empty."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
+from gpubuf import _arguments as arguments
 from gpubuf._store import inputs
 from gpubuf._store.device import Array
 from gpubuf._store.ledger import rounds
 from gpubuf._store.storage import BLOCK_BYTES, Storage
-from gpubuf.fields import BOUNDARY_FLAGS
+from gpubuf.fields import BOUNDARY_FLAGS, AnyField, check_fields, portable
 from gpubuf_kernels.dtypes import to_numpy
 
 
@@ -17,6 +20,23 @@ def opening_flags(storage: Storage, opens: torch.Tensor) -> dict[str, Array]:
     """The values for `append` that begin an episode wherever `opens` [L, n] is set."""
     field = storage.fields.get("is_first", inputs.FLAG)
     return {"is_first": opens.to(storage.device.place, field.dtype)}
+
+
+def copied_fields(
+    old: Mapping[str, AnyField], wanted: Any, fill: Mapping[str, Any], keep_stores: bool
+) -> tuple[dict[str, AnyField], dict[str, np.ndarray]]:
+    """A copy's fields, from new ones, names or None. With them come the constants of the added."""
+    if not isinstance(wanted, Mapping):
+        names = old if wanted is None else arguments.names("fields", wanted, old)
+        wanted = {name: old[name] for name in names}
+    fields = check_fields(wanted)
+    for name, field in fields.items():
+        if field == old.get(name):
+            fields[name] = replace(field, store=portable(field.store) if keep_stores else None)
+    added = [name for name in fields if name not in old and name not in BOUNDARY_FLAGS]
+    if set(arguments.names("fill", fill, added)) != set(added):
+        raise ValueError(f"the buffer lacks the fields {added}; give each a constant in fill=")
+    return fields, {name: inputs.constant(name, fill[name], fields[name]) for name in added}
 
 
 def transfer(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from gpubuf._store.summary import live_units
 from gpubuf._store.transfer import opening_flags
 from gpubuf._store.writer import Writer
 from gpubuf.checkpoint.folder import Json, Tensors
-from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Field, Image, Store
+from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Field, Image, Store, portable
 from gpubuf_kernels.codec.archive import Archive
 from gpubuf_kernels.dtypes import to_numpy
 
@@ -66,12 +65,9 @@ def ids_of(chunk: Tensors) -> np.ndarray:
 
 
 def describe(storage: Storage) -> Json:
-    def place(store: Store | None) -> str | None:
-        return "host" if isinstance(store, Path) else store  # the folder belongs to this buffer
-
     fields = []
     for name, field in storage.fields.items():
-        entry: Json = {"name": name, "shape": list(field.shape), "store": place(field.store)}
+        entry: Json = {"name": name, "shape": list(field.shape), "store": portable(field.store)}
         if isinstance(field, Image):
             fields.append(entry | {"layout": field.layout, "max_bytes": field.max_bytes})
         else:
@@ -81,7 +77,7 @@ def describe(storage: Storage) -> Json:
         "capacity": storage.capacity,
         "num_envs": storage.ledger.envs,
         "origin": storage.ledger.origin,
-        "store": place(storage.store),
+        "store": portable(storage.store),
         "frozen": storage.device.frozen,
     }
 

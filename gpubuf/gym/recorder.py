@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf._store import inputs
 from gpubuf.buffer import Buffer
 from gpubuf.fields import squeezed
@@ -17,6 +18,7 @@ from gpubuf.gym.writer import EpisodeWriter
 FIXED = {"env", "envs", "buffer", "mode", "autoreset", "autoreset_mode", "fill"}
 
 
+@eager
 class Recorder(VectorWrapper):
     """Adds each step of a vector env to a buffer, and changes nothing that the env returns.
 

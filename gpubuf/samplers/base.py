@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf._store import inputs, signals
 from gpubuf._store.batches import Batch, Batches, Output
 from gpubuf._store.device import Array
@@ -39,6 +40,7 @@ class Target:
     gathering: Gathering | None = None
 
 
+@eager
 class Sampler(Options):
     """The base of `Windows`, `Clips`, `Transitions` and `Hindsight`.
 
@@ -95,13 +97,10 @@ class Sampler(Options):
         """How one step of a field is gathered, and what it becomes."""
         if key not in self._deliveries:
             ring, form = self._storage.rings[key], self._forms.get(key)
+            if form is None or not isinstance(ring.field, Image):
+                return Delivery.as_added(ring)
             with self._device.lock, self._device:
-                found = (
-                    Delivery.as_added(ring)
-                    if form is None
-                    else delivery_of(form, key, ring.field, self._device)
-                )  # type: ignore[arg-type]
-            self._deliveries[key] = found
+                self._deliveries[key] = delivery_of(form, key, ring.field, self._device)
         return self._deliveries[key]
 
     def _history(self, keys: Iterable[str]) -> int:
@@ -112,7 +111,8 @@ class Sampler(Options):
         """`needs` says what a start takes, for error messages."""
         if (rule.back or not rule.crosses) and not self._ledger.episodic:
             raise ValueError(
-                "these options need episodes, so the buffer must have an 'is_first' or an 'is_last' field"
+                "these options need episodes, so the buffer must have an 'is_first' or an "
+                "'is_last' field"
             )
         needs += f", and up to {rule.back} earlier ones of its episode" * bool(rule.back)
         needs += ", in the subset" * (self._subset is not None)
@@ -191,11 +191,12 @@ class Sampler(Options):
             if target.gathering is None:
                 target.gathering = self._draw.gather_into(target.names, target.constants)
             for _ in range(ATTEMPTS):
-                changes, starts, described = ledger.changes, given, ()
+                changes, starts, passed = ledger.changes, given, tensors
                 self._starts.refresh()
                 if selector is not None:
                     starts, described = selector._choose(seating[0], given)
-                fault = self._run(target.gathering, seating, [*tensors, *described], starts)
+                    passed = [*tensors, *described]
+                fault = self._run(target.gathering, seating, passed, starts)
                 if ledger.changes == changes:  # the lock keeps threads out, but not handlers
                     return self._explain(fault, starts, given) if fault else None
         raise RuntimeError("the buffer changes during every draw; a callback must not add to it")
@@ -285,13 +286,15 @@ def _forms_of(pixels: PixelForms, fields: Mapping[str, AnyField]) -> dict[str, P
         return dict.fromkeys(images, pixels)
     if unknown := [key for key in pixels if key not in images]:
         raise ValueError(
-            f"pixels names {unknown}, and the Image fields are {images}{arguments.hint(unknown[0], images)}"
+            f"pixels names {unknown}, and the Image fields are {images}"
+            f"{arguments.hint(unknown[0], images)}"
         )
     return {key: pixels.get(key, DEFAULT_PIXELS) for key in images}
 
 
+@eager
 class Epoch:
-    """An iterator over batches. Its length is their number, unless starts are overwritten meanwhile."""
+    """An iterator over batches. `len` counts them, unless starts are overwritten meanwhile."""
 
     def __init__(
         self, sampler: Sampler, remaining: Remaining, batch_size: int, drop_last: bool

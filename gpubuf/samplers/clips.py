@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf.buffer import Buffer
 from gpubuf.fields import is_result
 from gpubuf.samplers.base import DEFAULT_PIXELS, PixelForms, Sampler
@@ -14,11 +15,13 @@ from gpubuf_kernels.ledger.queue import Rule
 from gpubuf_kernels.plan.plan import View
 
 
+@eager
 class Clips(Sampler):
     """Each row is one *anchor* step, and each field is read at its own offsets from it.
 
     A field with offsets of some shape comes as `[B, *shape, ...]`, and any other as `[B, ...]`. A
-    field's *reach* is its episode. That of actions and their results ends before a final observation.
+    field's *reach* is its episode. For actions and their results, it ends before a final
+    observation.
 
     >>> buffer = Buffer({"x": Field(), "is_last": Field((), torch.bool)}, capacity=9)
     >>> buffer.extend({"x": [10, 11, 12]}, env=0, episode=True)

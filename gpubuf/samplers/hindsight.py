@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf._store import inputs
 from gpubuf._store.batches import Batches, Output
 from gpubuf._store.device import Array
@@ -25,6 +26,7 @@ from gpubuf_kernels.plan.plan import Goals, View
 STRATEGIES = ("future", "final", "episode", "random")
 
 
+@eager
 class Hindsight(Transitions):
     """Transitions in which a share of the rows get another step's achieved goal as their goal.
 
@@ -111,7 +113,7 @@ class Hindsight(Transitions):
             return super()._observe(name, key, view, shape)
         # A new goal stands still, so its frame fills a stack.
         delivery, chooser = self._delivery(key), self._goals.relabelled
-        goal = _still(self._draw, view.count * delivery.stack)._replace(
+        goal = _still(self._draw, view.steps * delivery.stack)._replace(
             chooser=chooser, chosen=True
         )
         kept = view._replace(chooser=chooser, chosen=False)
@@ -147,7 +149,7 @@ class Hindsight(Transitions):
         ends = None
         if self.terminated_fn is not None:  # it gets copies of its own, and so may work in place
             ends = self._answer("terminated_fn", self.terminated_fn(*rest[-2:]), rows, 1)
-        scores = self.reward_fn(
+        scores: Array = self.reward_fn(
             achieved, desired, **dict(zip(self.reward_keys, rest, strict=False))
         )
         scores = self._answer("reward_fn", scores, rows, prod(self.buffer.fields["reward"].shape))
@@ -183,7 +185,7 @@ class _Questions:
         self.steps, device = steps, sampler._device
         self.draw = draw = Draw(sampler._starts, sampler._random, spends=False)
         draw.goals = sampler._goals._replace(relabelled=draw.reserve(1), goal=draw.reserve(8))
-        later = View(count=steps, offsets=device.constant(np.arange(steps) + 1), bounded=True)
+        later = View(steps=steps, offsets=device.constant(np.arange(steps) + 1), bounded=True)
         goals = [(sampler.achieved, later), (sampler.achieved, _still(draw, steps))]
         fetches = goals + [(key, later) for key in sampler.reward_keys]
         for number, (key, view) in enumerate(fetches + goals * (sampler.terminated_fn is not None)):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf._store.batches import Batch, Batches, Output
 from gpubuf._store.draw import Seating
 from gpubuf.errors import NotReady
@@ -27,6 +28,7 @@ class _Seats(NamedTuple):
     stream: int  # ...and the stream that it was uploaded on
 
 
+@eager
 class Mix(Options):
     """Each sampler gathers its rows straight into one batch, which gains an int64 "source" [B].
 

@@ -41,7 +41,8 @@ def _checked(
             steps = np.empty(0)
         if steps.dtype.kind not in "iu" or not steps.size:
             raise TypeError(
-                f"the offsets of {key!r} must be an integer or an array of them, in steps, not {given!r}"
+                f"the offsets of {key!r} must be an integer or an array of them, in steps, "
+                f"not {given!r}"
             )
         behind, ahead = max(0, -int(steps.min())), max(0, int(steps.max()))
         arguments.integer(f"the farthest offset of {key!r}", max(behind, ahead), 0, FARTHEST)
@@ -50,5 +51,5 @@ def _checked(
             with storage.device.lock, storage.device:
                 tables[flat.tobytes()] = storage.device.constant(flat)
         edge = {"bounded": True, "zeros": pad == "zeros", "acts": is_result(key)} if pad else {}
-        view = View(count=flat.size, offsets=tables[flat.tobytes()], **edge)  # type: ignore[arg-type]
+        view = View(steps=flat.size, offsets=tables[flat.tobytes()], **edge)  # type: ignore[arg-type]
         yield key, Offsets(view, steps.shape, behind, ahead)

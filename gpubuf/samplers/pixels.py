@@ -26,7 +26,7 @@ class Pixels:
     A byte b of channel c becomes `(b / 255 * (high - low) + low - mean[c]) / std[c]`.
 
     The output is an h × w view of the H × W frame. Its top-left corner is uniform on the integers
-    `[-shift, H - h + shift] × [-shift, W - w + shift]`, and pixels outside the frame repeat its edge.
+    `[-shift, H - h + shift] × [-shift, W - w + shift]`. Pixels outside the frame repeat its edge.
 
     Args:
         dtype: a float type, or uint8 for the bytes unscaled.

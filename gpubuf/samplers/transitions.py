@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf._store.batches import Output
 from gpubuf.buffer import Buffer
 from gpubuf.fields import MEANINGFUL, OUTCOMES, Image, check_scalar, is_result
@@ -19,6 +20,7 @@ from gpubuf_kernels.ledger.queue import Rule
 from gpubuf_kernels.plan.plan import GAMMA, N_STEP, Sums, View
 
 
+@eager
 class Transitions(Sampler):
     """Steps `[B, ...]` with `next_<key>`, `reward`, `discount` and `terminated`.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf.buffer import Buffer
 from gpubuf.samplers.base import DEFAULT_PIXELS, PixelForms, Sampler
 from gpubuf.samplers.options import constructor
@@ -12,6 +13,7 @@ from gpubuf_kernels.ledger.queue import Rule
 from gpubuf_kernels.plan.plan import View
 
 
+@eager
 class Windows(Sampler):
     """Windows of `length` consecutive steps of one env: `[B, T, ...]`.
 
@@ -74,7 +76,7 @@ class Windows(Sampler):
         lagged = 1 + self._history(key for key in keys if key in lag) if lag else 0
         draw = self._begin(rule._replace(back=max(self._history(keys), lagged)), length, needs)
 
-        window = View(count=length, bounded=padded, zeros=padded)
+        window = View(steps=length, bounded=padded, zeros=padded)
         for key in keys:
             if key in first_only:
                 draw.fetch(key, key, View(lag=key in lag), self._delivery(key))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from gpubuf._eager import eager
 from gpubuf._store import inputs
 from gpubuf._store.device import Array, Launch
 from gpubuf._store.draw import Draw, Gathering
@@ -16,6 +17,7 @@ from gpubuf_kernels.core.structs import RANDOM_BITS
 from gpubuf_kernels.plan.plan import RandomNumbers, View
 
 
+@eager
 class Selector:
     """Chooses among the valid starts of one sampler.
 
@@ -156,7 +158,7 @@ class Selector:
         return self.draw(count)
 
     def _saved_ids(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """The ledger's ids as positions, so that they fit any buffer that was given the same steps."""
+        """The ledger's ids as positions, which fit any buffer that was given the same steps."""
         ledger = self._starts.ledger
         return {
             "positions": (ids - ledger.origin).cpu(),
@@ -175,6 +177,7 @@ class Selector:
         return state["positions"].to(self.device) + ledger.origin
 
 
+@eager
 class KernelSelector(Selector):
     """A selector whose draw is one kernel, of which `_struct` is the struct."""
 

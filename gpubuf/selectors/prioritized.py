@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf._store.device import Array, Launch
 from gpubuf.selectors.weighted import Weighted, require_all
 from gpubuf_kernels.tree.tree import BETA, RAREST, Descend
 
 
+@eager
 class Prioritized(Weighted):
     """Draws in proportion to `priority ** alpha`. New starts get the highest priority so far.
 

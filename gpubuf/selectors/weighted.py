@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpubuf._eager import eager
 from gpubuf._store import inputs
 from gpubuf._store.device import Array, Launch
 from gpubuf._store.starts import Follower
@@ -18,6 +19,7 @@ from gpubuf_kernels.tree.tree import FANOUT, FRESH, SETTINGS, Assign, Descend, T
 WEIGHT = Field((), torch.float64)
 
 
+@eager
 class Weighted(KernelSelector):
     """Draws each start in proportion to its weight, which is 1 until `set_weights` changes it.
 
@@ -144,7 +146,8 @@ class Weighted(KernelSelector):
         ]
         if not torch.equal(*shared):
             raise ValueError(
-                "the state is for other starts: it needs a sampler with the same options, over the same steps"
+                "the state is for other starts: it needs a sampler with the same options, "
+                "over the same steps"
             )
 
 

@@ -62,9 +62,9 @@ def test_a_state_fits_only_the_same_starts_of_the_same_steps(select):
     sampler.sample(2)
     other = counting(0, 20)
     count_on(other, 100, 120)
-    with pytest.raises(ValueError, match="other options.*length is 4, not 8"):
+    with pytest.raises(ValueError, match=r"other options.*length is 4, not 8"):
         Windows(sampler.buffer, 8, select=select()).load_state_dict(sampler.state_dict())
-    with pytest.raises(ValueError, match="another buffer.*'step'"):
+    with pytest.raises(ValueError, match=r"another buffer.*'step'"):
         Windows(other, 4, select=select()).load_state_dict(sampler.state_dict())
     Windows(sampler.buffer.copy(capacity=40), 4, select=select()).load_state_dict(
         sampler.state_dict()

@@ -20,7 +20,7 @@ from gpubuf import (
 
 
 def robot(*lengths, capacity=99):
-    """Closed episodes that each end in a final observation. Action i is taken from observation i."""
+    """Episodes that each end in a final observation. Action i is taken from observation i."""
     buffer = Buffer({"step": NUMBER, "action": NUMBER, "is_last": FLAG}, capacity)
     for first, length in enumerate(lengths, 1):
         steps = np.arange(length) + 10 * first
@@ -202,5 +202,6 @@ def test_bad_options_name_the_sampler_and_the_nearest_choice(make, message):
 def test_repr_is_the_call_that_would_make_it():
     mix = Mix(Windows(episodes(3), 2, episodes="pad", lag=["reward"], select=Prioritized(1)))
     assert repr(mix) == (
-        "Mix(Windows(length=2, episodes='pad', lag=('reward',), select=Prioritized(alpha=1, beta=0.4)))"
+        "Mix(Windows(length=2, episodes='pad', lag=('reward',), "
+        "select=Prioritized(alpha=1, beta=0.4)))"
     )

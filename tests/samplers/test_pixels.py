@@ -108,7 +108,8 @@ def test_corners_follow_the_state_and_leave_the_starts_alone(backend):
         Windows(buffer, 1, pixels=pixels, seed=0) for pixels in (Pixels(shift=3), None)
     )
     for _ in range(2):
-        assert torch.equal(shifted.sample(9)["id"], ids := plain.sample(9)["id"])
+        ids = plain.sample(9)["id"]
+        assert torch.equal(shifted.sample(9)["id"], ids)
     state, first, second = shifted.state_dict(), shifted.at(ids[:, 0]), shifted.at(ids[:, 0])
     assert not torch.equal(first["obs"], second["obs"])
     shifted.load_state_dict(state)

@@ -1,4 +1,4 @@
-"""Compressed frames behind the same interface. kernels/test_codec.py checks the bytes themselves."""
+"""Compressed frames behind the same interface. kernels/test_codec.py checks the bytes."""
 
 import numpy as np
 import pytest

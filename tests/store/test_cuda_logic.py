@@ -183,6 +183,6 @@ def test_a_cast_on_the_device_that_overflows_fails(device_backend):
         pytest.skip("it would end the process")
     buffer = Buffer({"x": Field((), torch.float16)}, 4)
     buffer.add({"x": torch.tensor([torch.inf])})
-    with pytest.raises(RuntimeError, match="'x'.*overflow"):
+    with pytest.raises(RuntimeError, match=r"'x'.*overflow"):
         buffer.add({"x": torch.tensor([1e9])})
     assert len(buffer) == 1

@@ -207,12 +207,15 @@ class AbsentGpu:
 
 triton.runtime.driver.set_active(AbsentGpu())
 built = {}
-Launch.__call__ = lambda self, *words: built.update({self.kernel.function.fn.__name__: self.compile(len(words))})
+def build(self, *words):
+    built[self.kernel.function.fn.__name__] = self.compile(len(words))
+Launch.__call__ = build
 choice.device_for = lambda _: standin.StandIn(torch.device("cpu"))
 flag = Field((), torch.bool)
-fields = {"obs": Image((8, 8, 3), max_bytes=9999), "reward": Field(), "terminated": flag, "is_last": flag}
-buffer = Buffer(fields, 40, num_envs=2)
-buffer.add({key: torch.zeros(2, *field.shape).to(field.dtype) for key, field in fields.items()})
+fields = {"obs": Image((8, 8, 3), max_bytes=999_999), "reward": Field()}
+fields |= {"terminated": flag, "is_last": flag}
+buffer = Buffer(fields, 640, num_envs=32)
+buffer.add({key: torch.zeros(32, *field.shape).to(field.dtype) for key, field in fields.items()})
 ids, pixels = torch.zeros(2).long(), Pixels(torch.bfloat16, layout="HWC", shift=1)
 buffer.update(ids, {"reward": ids.float()})
 buffer.end_episode()
@@ -236,6 +239,7 @@ def test_every_kernel_compiles_for_old_and_new_gpus(capability, root, script):
 
 def test_importing_needs_no_extras():
     extras = "{'triton', 'numba', 'gymnasium', 'h5py', 'PIL', 'pyarrow', 'av', 'zarr'}"
-    code = "import sys, gpubuf, gpubuf.storm; buffer = gpubuf.Buffer({'x': gpubuf.Field()}, 9, device='cpu')"
+    code = "import sys, gpubuf, gpubuf.storm"
+    code += "; buffer = gpubuf.Buffer({'x': gpubuf.Field()}, 9, device='cpu')"
     code += f"; gpubuf.Windows(buffer, 1); assert not {extras} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

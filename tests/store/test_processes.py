@@ -91,9 +91,8 @@ def test_a_child_changes_nothing(frozen, tmp_path):
         lambda: frozen.save(tmp_path / "saved"),
     ):
         assert "another process" in in_child(call)
-    assert "same fresh windows" in in_child(
-        lambda s=Windows(frozen, 1, select=OnlineFirst()): s.sample(1)
-    )  # noqa: B008
+    online = Windows(frozen, 1, select=OnlineFirst())
+    assert "same fresh windows" in in_child(lambda: online.sample(1))
     assert frozen.steps()["step"].tolist() == list(range(1000))
 
 

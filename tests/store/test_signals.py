@@ -3,13 +3,14 @@
 import random
 import signal
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 import pytest
 
 from builders import FLAG, NUMBER
 from gpubuf import Buffer, Image, Prioritized, Windows
+from gpubuf.checkpoint import Folder
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timer signals")
 
@@ -119,7 +120,7 @@ def test_a_handler_that_adds_during_a_draw_does_not_tear_it():
 
 
 def test_a_handler_that_saves_during_a_save_comes_after_it(tmp_path, monkeypatch):
-    run, write = Run(device="cpu"), Buffer.save.__globals__["checkpoint"].Folder.write
+    run, write = Run(device="cpu"), Folder.write
     signalled = []
 
     def signalling(*args):
@@ -139,7 +140,7 @@ def test_ctrl_c_stops_a_save_and_leaves_the_earlier_one(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
             "gpubuf.checkpoint.saving.progress",
-            lambda *_: signal.raise_signal(signal.SIGINT) or suppress(),
+            lambda *_: signal.raise_signal(signal.SIGINT) or nullcontext(),
         )
         run.add(2)
         with pytest.raises(KeyboardInterrupt):

@@ -57,7 +57,7 @@ class Scenario:
         capacity = self.ring * self.envs + rng.randrange(self.envs)
         self.buffer = Buffer(self.fields, capacity, num_envs=self.envs, **buffer_options)
         self.model = Model(self.envs, self.ring)
-        self.samplers = []  # each with its model's starts and rows, and a function that makes it again
+        self.samplers = []  # each with its model, and a function that makes it again
         self.held = None  # the ids of an earlier batch, and the steps they named
 
     def image(self):
@@ -332,7 +332,7 @@ class Scenario:
         self.check(sampler.at([every[i] for i in edges]), model, starts)
 
     def epoch(self):
-        """With a step added halfway, it gives the starts that are valid before and at their turn."""
+        """With a step added halfway, it gives the starts valid before and at their turn."""
         sampler, model, _ = self.rng.choice(self.samplers)
         before, drawn = self.starts_of(model), []
         batches = sampler.epoch(size := max(1, len(before) // 2), shuffle=self.rng.random() < 0.5)

@@ -12,6 +12,9 @@ A block's *ordinal* orders it in its group. It is `depth * blocks + block` for t
 added, and the pointer for a literal already stored, which is always less.
 """
 
+# Triton grows tuples in static loops, which mypy takes for a change of type.
+# mypy: disable-error-code=assignment
+
 import triton
 import triton.language as tl
 

@@ -83,7 +83,7 @@ def _put_word(g, group, offset, word, value):
 
 @helper
 def _match(g, frame, key_frame, depth, buckets, group, changes):
-    """Find the changed blocks and their sources. Returns how many there are, and how many are new."""
+    """Find the changed blocks and their sources. Returns their count, and how many are new."""
     blocks, sources, entered = changes, changes + 8 * g.blocks, changes + 16 * g.blocks
     for block in range(g.blocks):
         ints(sources)[block] = not depth

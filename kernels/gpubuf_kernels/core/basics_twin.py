@@ -17,9 +17,11 @@ from numba.extending import intrinsic
 from gpubuf_kernels.core.structs import GOLDEN, KEY, MIX_1, MIX_2, RANDOM_BITS, USED
 from gpubuf_kernels.dtypes import NUMPY_DTYPES
 
-helper = numba.njit(
-    error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+_UNWRAPPED: dict[str, Any] = {
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}  # for a quick compile
+helper = numba.njit(error_model="numpy", forceinline=True, **_UNWRAPPED)
 """For the functions that twins call."""
 
 DTYPES = list(NUMPY_DTYPES)
@@ -210,7 +212,7 @@ def number_at(address, index, dtype):
     return _rare_number(address, index, dtype)
 
 
-@numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@numba.njit(error_model="numpy", **_UNWRAPPED)
 def _rare_number(address, index, dtype):
     if dtype == FLOAT64:
         return floats(address)[index]

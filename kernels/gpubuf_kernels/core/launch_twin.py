@@ -1,8 +1,9 @@
 """Preparing a twin once, so that a call is one compiled call, which no signal can interrupt.
 
-A twin is a `Program` of stages, each a small function `(given, call, work, first, stop)`. `given[0]`
-is the stage's structs, `call` the words of this call, and `work` the address of temporary memory.
-`call[0]` counts the rows, of which the stage does `[first, stop)`. It returns 0, or a fault.
+A twin is a `Program` of stages, each a small function `(given, call, work, first, stop)`.
+`given[0]` is the stage's structs, `call` the words of this call, and `work` the address of
+temporary memory. `call[0]` counts the rows, of which the stage does `[first, stop)`. It returns 0,
+or a fault.
 
 Stages are compiled one by one when a program first needs them, and Numba keeps them on disk.
 """
@@ -33,7 +34,7 @@ SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 ).hexdigest()[:12]
 
-CHUNK_BYTES = 1 << 17  # that a thread takes at a time
+CHUNK_BYTES = 1 << 19  # that a thread takes at a time
 BYTES_A_THREAD = 1 << 20  # with less, waking it takes longer than the work
 PATIENCE = 1 << 19  # how often a helper looks for the start of a call that may never come
 
@@ -204,7 +205,7 @@ class Launch:
         stages = [*program.head, *program.body, *program.tail]
         self._given, table = [], []
         for function, *structs in stages:
-            given = types.CPointer(types.Tuple([_type_of(type(s)) for s in structs]))
+            given = types.CPointer(types.Tuple([_type_of(s.__class__) for s in structs]))
             compiled = _compiled(function, given, WORDS, types.int64, types.int64, types.int64)
             self._given.append(np.array([w for s in structs for w in _words_of(s, type(s))]))
             table += [compiled.address, self._given[-1].ctypes.data]

@@ -1,5 +1,8 @@
 """The part of the gather that decodes, crops, lays out and scales frames, a word at a time."""
 
+# Triton grows tuples in static loops, which mypy takes for a change of type.
+# mypy: disable-error-code=assignment
+
 import triton
 import triton.language as tl
 
@@ -20,7 +23,7 @@ def _corner(call, step, present, R: tl.constexpr):
     if F.corners < 0:
         top, left = (F.height - F.out_height) // 2, (F.width - F.out_width) // 2
     else:
-        number = step // (R.count // F.corner_count)
+        number = step // (R.steps // F.corner_count)
         bits = tl.load(array(call[SCRATCH], call[ROWS], F.corners) + number, present, 0)
         top = ((bits >> 26) * (F.height - F.out_height + 2 * F.margin + 1) >> 27).to(tl.int32)
         left = ((bits & 0x3FFFFFF) * (F.width - F.out_width + 2 * F.margin + 1) >> 26).to(tl.int32)
@@ -56,7 +59,7 @@ def _planes(at, call, source, entry, present, column, J: tl.constexpr):
     R: tl.constexpr = J.read
     F: tl.constexpr = R.frames
     WORD: tl.constexpr = J.tiling.word
-    row = tl.load(array(call[SCRATCH], call[ROWS], R.index) + entry, present, SKIPPED)
+    row = tl.load(array(call[SCRATCH], call[ROWS], R.lookup) + entry, present, SKIPPED)
     mask = (row >= 0) & (column < J.tiling.words)
     frame = tl.maximum(row, 0)
     if R.packed >= 0:
@@ -104,7 +107,7 @@ def _scaled(at, byte, channel, F: tl.constexpr):
 
 @triton.jit
 def _store(at, call, words, place, channel, mask, kept, J: tl.constexpr):
-    """Write words [N] as the output's words number `place`. `channel` is that of their first pixel."""
+    """Write words [N] as the output's words number `place`. `channel` is their first pixel's."""
     F: tl.constexpr = J.read.frames
     WORD: tl.constexpr = J.tiling.word
     if F.dtype == tl.uint8:

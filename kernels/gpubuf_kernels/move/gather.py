@@ -39,15 +39,15 @@ class Frames(NamedTuple):
 
 
 class Read(NamedTuple):
-    """One output `[B, count, stack, ...]`, or `[count, B, stack, ...]` if it is time-major.
+    """One output `[B, steps, stack, ...]`, or `[steps, B, stack, ...]` if it is time-major.
 
     Its source is one of `ring`, `addresses`, `archive` and `packed`.
     """
 
     width: int  # bytes in a row of the source
     out: int  # the word with the output's address
-    index: int = -1  # the place of the plan's view; without one, a ring gives its first row to all
-    count: int = 1
+    lookup: int = -1  # the place of a view; without one, a ring gives its first row to all
+    steps: int = 1
     stack: int = 1
     time_major: bool = False
     ring: Bytes | None = None

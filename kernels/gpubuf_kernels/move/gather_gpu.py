@@ -55,13 +55,13 @@ class _Jobs(NamedTuple):
 def _destination(call, unit, present, J: tl.constexpr):
     """Where units go in the output, counted in units."""
     R: tl.constexpr = J.read
-    row, within = unit // (R.count * J.units), unit % (R.count * J.units)
+    row, within = unit // (R.steps * J.units), unit % (R.steps * J.units)
     seated = present & (tl.zeros_like(row) + call[SEATS] != 0)
     seat = tl.where(seated, tl.load(ints(call[SEATS]) + row, seated, 0), call[OFFSET] + row)
     if R.time_major:
         target = (within // J.units * call[TOTAL] + seat) * J.units + within % J.units
     else:
-        target = seat * (R.count * J.units) + within
+        target = seat * (R.steps * J.units) + within
     return target
 
 
@@ -81,8 +81,8 @@ def _copy(at, call, program, units, J: tl.constexpr):
     unit, column = copy_tile(program, J.tiling)
     present = unit < units
     row = tl.zeros_like(unit)
-    if R.index >= 0:
-        row = tl.load(array(call[SCRATCH], call[ROWS], R.index) + unit, present, SKIPPED)
+    if R.lookup >= 0:
+        row = tl.load(array(call[SCRATCH], call[ROWS], R.lookup) + unit, present, SKIPPED)
     inside = present & (row != SKIPPED) & (column < J.tiling.words)
     source = words_at(_first_row(at, call, R), J.tiling)
     if R.packed >= 0:
@@ -97,7 +97,7 @@ def _copy(at, call, program, units, J: tl.constexpr):
 @triton.jit
 def _read(at, call, program, J: tl.constexpr):
     """Do this job's share, if `program` is one of its own. Returns its number among the rest."""
-    units = tl.cast(call[ROWS], tl.int64) * (J.read.count * J.units)
+    units = tl.cast(call[ROWS], tl.int64) * (J.read.steps * J.units)
     programs = programs_for(units, J.tiling)
     if (program >= 0) & (program < programs):
         if J.read.frames is None:
@@ -123,6 +123,6 @@ def gather(struct: structs.Gather) -> Kernel:
     jobs = tuple(map(_Job.of, struct.reads))
 
     def sizes(rows: int) -> tuple[int, int]:
-        return sum(job.tiling.programs(rows * job.read.count * job.units) for job in jobs), 0
+        return sum(job.tiling.programs(rows * job.read.steps * job.units) for job in jobs), 0
 
     return Kernel(_gather, _Jobs(jobs), sizes)

@@ -32,6 +32,7 @@ from gpubuf_kernels.move.pixels_twin import crop, half_of, shuffled_planes, stre
 from gpubuf_kernels.plan.plan import SKIPPED
 
 BYTES_AHEAD = 8192  # that are asked for before they are needed
+LARGE_ROW = 2048  # bytes
 PIECE = 256  # pixels of each channel that are scaled at a time
 STREAMED_BYTES = 16 << 20  # a batch from this size on would not stay in the cache anyway
 
@@ -40,7 +41,7 @@ STREAMED_BYTES = 16 << 20  # a batch from this size on would not stay in the cac
 def _destination(read, call, row, step):
     """Where a step of the view goes in the output, counted in steps."""
     seat = ints(call[SEATS])[row] if call[SEATS] else call[OFFSET] + row
-    return step * call[TOTAL] + seat if read.time_major else seat * read.count + step
+    return step * call[TOTAL] + seat if read.time_major else seat * read.steps + step
 
 
 @helper
@@ -61,39 +62,64 @@ class _Extras(NamedTuple):
 
 
 @helper
-def _copy_run(read, call, target, entry, count, end, streamed):
-    """Rows of the view that lie together in the output. The view goes on to the entry `end`."""
-    width, index = read.width, ints(array(call[SCRATCH], call[ROWS], read.index))
-    ring, ahead = address_of(read.ring), BYTES_AHEAD // (width + LINE)
-    for entry in range(entry, entry + count):  # noqa: B020
-        if ring and ahead and entry + ahead < end:
-            coming = ring + index[entry + ahead] * width
-            line = coming & -LINE
-            while line < coming + width:
-                prefetch(line)
-                line += LINE
-        row = index[entry]
-        if row < 0:
-            fill(target, width if row != SKIPPED else 0, 0)
-        elif streamed:
-            stream(target, _source(read, call, entry, row), width)
-        else:
-            copy_row(target, ring + row * width if ring else _source(read, call, entry, row), width)
+def _ask_for(address, width):
+    line = address & -LINE
+    while line < address + width:
+        prefetch(line)
+        line += LINE
+
+
+@helper
+def _copy_run(read, call, target, first, stop, ahead, end):
+    """Entries of the view whose rows lie together in the output. The view goes on to `end`."""
+    width, ring = read.width, address_of(read.ring)
+    view = ints(array(call[SCRATCH], call[ROWS], read.lookup))
+    for entry in range(first, stop):
+        if entry + ahead < end:
+            _ask_for(ring + view[entry + ahead] * width, width)
+        if view[entry] >= 0:
+            copy_row(target, ring + view[entry] * width, width)
+        elif view[entry] != SKIPPED:
+            fill(target, width, 0)
         target += width
+
+
+@helper
+def _copy_run_of_large(read, call, target, first, stop, streamed):
+    """The same for rows that the CPU fetches ahead by itself, or that do not lie in one ring."""
+    view = ints(array(call[SCRATCH], call[ROWS], read.lookup))
+    for entry in range(first, stop):
+        if view[entry] < 0:
+            fill(target, read.width if view[entry] != SKIPPED else 0, 0)
+        elif streamed:
+            stream(target, _source(read, call, entry, view[entry]), read.width)
+        else:
+            copy(target, _source(read, call, entry, view[entry]), read.width)
+        target += read.width
 
 
 def _copy_rows(given, call, work, first, stop):
     read, extras = given[0]
-    steps = 1 if read.time_major else read.count if call[SEATS] else read.count * (stop - first)
-    streamed = read.width >= 16 * LINE and call[TOTAL] * extras.batch_bytes >= STREAMED_BYTES
-    step, size = first * read.count, read.stack * read.width
-    while step < stop * read.count:
+    steps = 1 if read.time_major else read.steps if call[SEATS] else read.steps * (stop - first)
+    large = read.width > LARGE_ROW or not address_of(read.ring)
+    streamed = read.width > LARGE_ROW and call[TOTAL] * extras.batch_bytes >= STREAMED_BYTES
+    step, size, end = first * read.steps, read.stack * read.width, stop * read.steps * read.stack
+    ahead, view = (
+        BYTES_AHEAD // (read.width + LINE),
+        ints(array(call[SCRATCH], call[ROWS], read.lookup)),
+    )
+    if read.lookup >= 0 and not large:
+        for entry in range(step * read.stack, min(step * read.stack + ahead, end)):
+            _ask_for(address_of(read.ring) + view[entry] * read.width, read.width)
+    while step < stop * read.steps:
         target = (
-            call[read.out] + _destination(read, call, step // read.count, step % read.count) * size
+            call[read.out] + _destination(read, call, step // read.steps, step % read.steps) * size
         )
-        if read.index >= 0:
-            entries, end = steps * read.stack, stop * read.count * read.stack
-            _copy_run(read, call, target, step * read.stack, entries, end, streamed)
+        low, high = step * read.stack, (step + steps) * read.stack
+        if read.lookup >= 0 and large:
+            _copy_run_of_large(read, call, target, low, high, streamed)
+        elif read.lookup >= 0:
+            _copy_run(read, call, target, low, high, ahead, end)
         elif read.packed >= 0:
             copy_row(target, _source(read, call, step * read.stack, 0), steps * size)
         else:
@@ -164,7 +190,7 @@ def _frames_stage(
 
     def deliver_frames(given, call, work, first, stop):
         read, extras = given[0]
-        frames, index = read.frames, ints(array(call[SCRATCH], call[ROWS], read.index))
+        frames, index = read.frames, ints(array(call[SCRATCH], call[ROWS], read.lookup))
         pixels = frames.out_height * frames.out_width
         frame, joined = frames.channels * pixels, read.stack if interleaved else 1
         unit = joined * frame  # what is scaled and written together
@@ -175,9 +201,9 @@ def _frames_stage(
         piece = np.int64(memory.ctypes.data) + LINE - 1 & -LINE
         planar = piece + 8 * PIECE * frames.channels
         mixed, decoded = planar + unit, planar + 2 * unit
-        for entry in range(first * read.count * read.stack, stop * read.count * read.stack, joined):
+        for entry in range(first * read.steps * read.stack, stop * read.steps * read.stack, joined):
             step = entry // read.stack
-            place = _destination(read, call, step // read.count, step % read.count)
+            place = _destination(read, call, step // read.steps, step % read.steps)
             target = call[read.out] + (place * read.stack + entry % read.stack) * frame * size
             if index[entry] < 0:
                 fill(target, unit * size if index[entry] != SKIPPED else 0, 0)
@@ -189,7 +215,7 @@ def _frames_stage(
                 else:
                     source = _source(read, call, entry + member, index[entry + member])
                 if cropped:
-                    top, left = _corner(frames, call, step // (read.count // frames.corner_count))
+                    top, left = _corner(frames, call, step // (read.steps // frames.corner_count))
                     crop(planar + member * frame, source, top, left, frames)
                     source = planar
                 elif joined > 1:
@@ -249,7 +275,7 @@ def _stage(read: Read, batch_bytes: int) -> tuple[Any, ...]:
 def gather(struct: Gather) -> Program:
     written = fetched = 0
     for read in struct.reads:
-        size, entries = read.frames.dtype.itemsize if read.frames else 1, read.count * read.stack
+        size, entries = read.frames.dtype.itemsize if read.frames else 1, read.steps * read.stack
         written += entries * read.width * size
-        fetched += entries * (read.width + LINE * (read.index >= 0))
+        fetched += entries * (read.width + LINE * (read.lookup >= 0))
     return Program(body=[_stage(read, written) for read in struct.reads], cost=written + fetched)

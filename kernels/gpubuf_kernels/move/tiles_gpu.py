@@ -1,5 +1,8 @@
 """What the gather and the scatter share: tiles, and pixels that travel four to a word."""
 
+# Triton grows tuples in static loops, which mypy takes for a change of type.
+# mypy: disable-error-code=assignment
+
 from math import gcd
 from typing import NamedTuple
 

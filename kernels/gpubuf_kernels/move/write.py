@@ -43,7 +43,7 @@ class Write(NamedTuple):
 class Append(NamedTuple):
     """Write steps at the heads, and account for them.
 
-    A boundary shows in "is_first" and "is_last" alike, so those rings are written by the accounting.
+    A boundary shows in "is_first" and "is_last" alike, so the accounting writes those rings.
     """
 
     cursors: Cursors

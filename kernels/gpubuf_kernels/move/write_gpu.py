@@ -40,7 +40,7 @@ class _Job(NamedTuple):
 
 @triton.jit
 def _places(at, call, work, row, size, plain, J: tl.constexpr):
-    """Where given rows come from and go to, whether they go anywhere, and whether they are given."""
+    """Where rows come from and go to, whether they go anywhere, and whether they are given."""
     W: tl.constexpr = J.write
     if W.archive is None:
         target = tl.load(array(work, size, TARGETS) + row, row < size, -1)

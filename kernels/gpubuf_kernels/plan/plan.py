@@ -21,14 +21,14 @@ GAMMA, N_STEP = range(2)
 
 
 class View(NamedTuple):
-    """Steps at offsets from each row's anchor, as int64 [B, count, stack].
+    """Steps at offsets from each row's anchor, as int64 [B, steps, stack].
 
     Windows, lags, stacks, next steps and clips are all views.
     """
 
     anchor: int = STARTS  # the place of the anchors
-    count: int = 1
-    offsets: Ints | None = None  # [count], in steps; by default 0, 1, 2, ...
+    steps: int = 1
+    offsets: Ints | None = None  # [steps], in steps; by default 0, 1, 2, ...
     bounded: bool = False  # an offset beyond the anchor's episode gives the nearest step in it...
     zeros: bool = False  # ...or PADDING
     acts: bool = False  # the episode ends before its final observation
@@ -39,15 +39,15 @@ class View(NamedTuple):
     # Steps are given as their rows in the rings, unless one of these three says otherwise.
     ids: bool = False
     public: bool = False
-    mask: bool = False  # bool [B, count]: whether the offset lies in the episode
+    mask: bool = False  # bool [B, steps]: whether the offset lies in the episode
     place: int = -1
 
 
 class Noise(NamedTuple):
-    """Random integers [B, count], from which the gather takes the corners of crops."""
+    """Random integers [B, steps], from which the gather takes the corners of crops."""
 
     salt: int
-    count: int
+    steps: int
     place: int
 
 
@@ -89,7 +89,7 @@ class Sums(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Words: the rows, scratch, the public ids of given starts, and the scores and ends of `Sums`."""
+    """Words: the rows, scratch, the given starts' public ids, and the scores and ends of `Sums`."""
 
     queue: Queue
     random: Ints

@@ -92,13 +92,13 @@ def _view(at, call, row, L: tl.constexpr, V: tl.constexpr, LANES: tl.constexpr):
         first, last = episode_at(at, anchor - base, present, L)
         if V.acts:
             last = last_action(at, last, present, L)
-    for begin in range(0, V.count * V.stack, LANES):
+    for begin in range(0, V.steps * V.stack, LANES):
         entry = begin + tl.arange(0, LANES)[None, :]
-        inside = present & (entry < V.count * V.stack)
+        inside = present & (entry < V.steps * V.stack)
         if V.offsets is None:
             offset = (entry // V.stack).to(tl.int64)
         else:
-            offset = tl.load(at[V.offsets] + entry // V.stack, entry < V.count * V.stack, 0)
+            offset = tl.load(at[V.offsets] + entry // V.stack, entry < V.steps * V.stack, 0)
         step, kept = anchor + offset * L.envs, inside
         if V.bounded:
             reached = (step >= first) & (step <= last)
@@ -115,7 +115,7 @@ def _view(at, call, row, L: tl.constexpr, V: tl.constexpr, LANES: tl.constexpr):
             behind = (V.stack - 1 - entry % V.stack).to(tl.int64)
             step = tl.maximum(step - behind * L.envs, own_first)
 
-        target = row * (V.count * V.stack) + entry
+        target = row * (V.steps * V.stack) + entry
         if V.mask:
             tl.store(array(scratch, count, V.place, tl.int8) + target, reached, inside)
         else:
@@ -141,9 +141,9 @@ def _noise(random, call, row, N: tl.constexpr, LANES: tl.constexpr):
     key = hashed(
         hashed(tl.load(random + KEY), tl.full((), ~N.salt, tl.int64)), tl.load(random + AUGMENTED)
     )
-    for begin in range(0, N.count, LANES):
+    for begin in range(0, N.steps, LANES):
         entry = begin + tl.arange(0, LANES)[None, :]
-        number, inside = row * N.count + entry, (row < call[0]) & (entry < N.count)
+        number, inside = row * N.steps + entry, (row < call[0]) & (entry < N.steps)
         tl.store(array(call[1], call[0], N.place) + number, hashed(key, number), inside)
 
 
@@ -197,7 +197,7 @@ def plan(struct: structs.Plan) -> Kernel:
     tallies = Tally.of(struct.queue.cursors.envs)
     anywhere = struct.goals is not None and struct.goals.anywhere
     surveyed = tallies.groups > 1 and (anywhere or not struct.given)
-    entries = [power_of_two(view.count * view.stack) for view in struct.views]
+    entries = [power_of_two(view.steps * view.stack) for view in struct.views]
     walks = struct.sums is not None and struct.sums.final >= 0
     rows = 4 if walks else min(max(TILE // max(entries, default=1), 4), 128)
     tuned = _Planning(
@@ -207,7 +207,7 @@ def plan(struct: structs.Plan) -> Kernel:
         tallies.groups * surveyed,
         rows,
         tuple(min(count, TILE // rows) for count in entries),
-        tuple(min(power_of_two(noise.count), TILE // rows) for noise in struct.noises),
+        tuple(min(power_of_two(noise.steps), TILE // rows) for noise in struct.noises),
     )
 
     def sizes(count: int) -> tuple[int, int]:

@@ -82,8 +82,8 @@ def _plain_view(given, call, work, first, stop):
     )
     lap = 0 if view.ids or view.public else cursors.capacity
     for row in range(first, stop):
-        step, entry = anchors[row] % lap if lap else anchors[row], row * view.count
-        while entry < (row + 1) * view.count:
+        step, entry = anchors[row] % lap if lap else anchors[row], row * view.steps
+        while entry < (row + 1) * view.steps:
             target[entry] = step
             step += cursors.envs - (lap if step + cursors.envs >= lap else 0)
             entry += 1
@@ -104,7 +104,7 @@ def _view(given, call, work, first, stop):
         array(call[1], call[0], view.place),
     )
     for row in range(first, stop):
-        anchor, entry = anchors[row], row * view.count * view.stack
+        anchor, entry = anchors[row], row * view.steps * view.stack
         base = anchor - anchor % capacity
         low, high = episode_at(cursors, anchor - base) if view.bounded else (0, 0)
         if view.acts:
@@ -112,7 +112,7 @@ def _view(given, call, work, first, stop):
         skipped = view.chooser >= 0 and (
             bytes_at(array(call[1], call[0], view.chooser))[row] != view.chosen
         )
-        for k in range(view.count):
+        for k in range(view.steps):
             step = anchor + (view.offsets[k] if address_of(view.offsets) else k) * envs
             kept = True
             if view.bounded:
@@ -139,7 +139,7 @@ def _view(given, call, work, first, stop):
 def _noise(given, call, work, first, stop):
     noise, (random,) = given[0]
     key = hashed(hashed(random[KEY], ~noise.salt), random[AUGMENTED])
-    for number in range(first * noise.count, stop * noise.count):
+    for number in range(first * noise.steps, stop * noise.steps):
         ints(array(call[1], call[0], noise.place))[number] = hashed(key, number)
     return 0
 
@@ -173,7 +173,7 @@ def plan(struct: Plan) -> Program:
     body += [(_noise, noise, random) for noise in struct.noises]
     tail = [(spend, Spent(struct.random, struct.numbers, bool(struct.noises)))]
     # A lookup costs about as much as moving a few cache lines.
-    cost = 128 * len(body) + 32 * sum(view.count * view.stack for view in struct.views)
+    cost = 128 * len(body) + 32 * sum(view.steps * view.stack for view in struct.views)
     return Program(head, body, tail, cost, 2 * tally_bytes(cursors.envs))
 
 

@@ -66,7 +66,7 @@ def total_of(memory, T: tl.constexpr):
 
 @triton.jit
 def search(memory, picks, spent, T: tl.constexpr):
-    """The env that holds each pick, and the pick's place there, if all sizes are less by `spent`."""
+    """The env that holds each pick, and its place there, if all sizes are less by `spent`."""
     env = tl.zeros_like(picks)
     if T.groups > 1:
         sums, last = _group_sums(memory, T)

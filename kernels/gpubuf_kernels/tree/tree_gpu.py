@@ -112,7 +112,7 @@ def _power(base, exponent):
 
 @triton.jit
 def _assign(at, call, work, A: tl.constexpr):
-    """Each row claims its leaf with its own number, and the highest writes. Then come the levels."""
+    """Each row claims its leaf with its own number, and the highest writes. The levels follow."""
     T: tl.constexpr = A.tree
     turn, width = take_turn(at), tl.num_programs(0) // (T.depth + 2)
     phase, row = turn // width, items(turn % width, LEAVES)
