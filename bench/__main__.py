@@ -18,17 +18,7 @@ import gpubuf
 from bench import report
 from bench.harness import Harness, reason
 
-SUITES = [
-    "windows",
-    "episodes",
-    "priorities",
-    "growth",
-    "compression",
-    "storage",
-    "calls",
-    "clips",
-    "host",
-]
+SUITES = "windows episodes priorities clips growth compression storage sb3 calls host".split()  # noqa: SIM905
 # With these, glibc keeps the pages of freed batches, which makes the peers several times as fast.
 KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 PACKAGES = "torch triton numba numpy torchrl sheeprl flashbax jax stable-baselines3 cpprb zstandard"

@@ -1,9 +1,12 @@
 """Inside `torch.compile`, each call is one graph break and gives what it gives eagerly."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+import gpubuf
 from builders import FLAG, assert_same
 from gpubuf import Buffer, Field, Mix, Prioritized, Transitions
 
@@ -42,4 +45,6 @@ def test_calls_are_single_breaks_with_eager_results_and_no_recompiles(backend):
         assert_same(compiled(obs), eager(obs))
         assert counter.frame_count == 6  # one before each of the five calls, and one after
     traced = [code() for code in torch._dynamo.convert_frame.input_codes.seen]
-    assert {code.co_filename for code in traced if code} == {__file__}
+    files = {Path(code.co_filename) for code in traced if code}
+    assert Path(__file__) in files
+    assert not [file for file in files if file.is_relative_to(Path(gpubuf.__file__).parent)]
