@@ -308,7 +308,9 @@ class Buffer:
         )
         with signals.deferred(), self._storage.paused():
             transfer(copy._storage, [(self._storage, np.arange(self.num_envs))], constants)
-        copy._storage.sources, copy.extra = set(self._storage.sources), self.extra
+            if len(copy) == len(self) and fields.keys() >= self._fields.keys():
+                copy._storage.lineage = self._storage.lineage.copy()  # it may replace our saves
+        copy.extra = self.extra
         return copy
 
     def save(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpubuf._store import inputs
-from gpubuf._store.ledger import spans
+from gpubuf._store.ledger import Ledger, spans
 from gpubuf._store.storage import BLOCK_BYTES, Storage
 from gpubuf.errors import NotReady
 from gpubuf.fields import is_result
@@ -49,15 +49,29 @@ def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
     given = inputs.as_array("subset", subset, storage.device)
     if str(given.dtype).endswith("bool"):
         raise TypeError('subset= takes ids, not a mask: pass buffer.episodes()["id"][mask]')
-    ids = storage.ledger.live(inputs.check_ids("subset", given, storage.device)).reshape(-1)
+    given = inputs.check_ids("subset", given, storage.device)
+    ids = storage.ledger.live(given).reshape(-1)
     if not len(ids):
         raise ValueError("subset= names no episode")
-    if dead := int((ids < 0).sum()):
+    if (dead := ids < 0).any():
+        public = given if isinstance(given, torch.Tensor) else torch.tensor(given.copy())
+        ids[dead] = _survivors(storage.ledger, public.to(ids.device).reshape(-1)[dead])
+    if unknown := int((ids < 0).sum()):
         raise ValueError(
-            f"subset= must hold ids of live steps, as buffer.episodes()['id'] gives them, and "
-            f"{dead} of its {len(ids)} are not: they are overwritten, another buffer's, or no ids"
+            f"subset= must hold ids in episodes that have live steps, as buffer.episodes()['id'] "
+            f"gives them, and {unknown} of its {len(ids)} are not: they are overwritten, another "
+            "buffer's, or no ids"
         )
     return ids
+
+
+def _survivors(ledger: Ledger, public: torch.Tensor) -> torch.Tensor:
+    """For overwritten steps, the oldest live step of their episode, or -1."""
+    env = public % ledger.envs
+    oldest = ledger.oldest[env]
+    ids = public - (ledger.public(oldest) - oldest)
+    eaten = (ledger.episodes(oldest)[:, 0] <= ids) & (ids < oldest) & (oldest < ledger.head[env])
+    return torch.where(eaten & (ledger.public(ids) == public), oldest, -1)
 
 
 def _blocks(

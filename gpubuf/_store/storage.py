@@ -48,7 +48,7 @@ class Storage:
         self.mapped = False  # whether it was opened where it lies, and so is frozen for good
         self.extra: Any = None  # the trainer's state that is saved with it
         self.saves: dict[Any, Any] = {}  # by folder: the checkpoints that a later save can build on
-        self.sources: set[str] = set()  # the saved shards that its steps were taken from
+        self.lineage: list[str] = []  # the saved shards that it has gone on from, oldest first
         self.shaping = {*BOUNDARY_FLAGS, "terminated"}  # the fields that valid starts depend on
         self.named_episodes = False  # whether a sampler has a subset
         # Finds the `make_way(envs, mask)` of whoever is recording, to be told of others' steps.

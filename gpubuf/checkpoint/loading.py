@@ -128,6 +128,6 @@ def _deal(
         for number in np.unique(mine[:, 0])
     ]
     transfer(storage, sources, {})
-    storage.sources = {shard["cursors"]["file"] for shard in shards}
+    storage.lineage = [*shards[0].get("lineage", ()), *(s["cursors"]["file"] for s in shards)]
     storage.device.frozen = all(shard["frozen"] for shard in shards)
     return storage

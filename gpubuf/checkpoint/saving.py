@@ -15,8 +15,7 @@ from gpubuf._threads import ahead, progress
 from gpubuf.checkpoint.extra import decode, encode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors
 from gpubuf.checkpoint.history import History, SavedChunk, difference
-from gpubuf.checkpoint.state import cursors_of, describe, eras_of, tracks_of
-from gpubuf.errors import FormatError
+from gpubuf.checkpoint.state import cursors_of, describe, tracks_of
 
 WRITERS = 3  # while one waits for the disk, the others copy and checksum
 
@@ -32,30 +31,7 @@ def save(storage: Storage, path: str | os.PathLike[str], extra: Any, overwrite: 
 
 def continued(storage: Storage, folder: Folder) -> list[bool]:
     """For each shard in the folder, whether this storage has gone on from it."""
-
-    def continues(shard: Json) -> bool:
-        if shard["cursors"]["file"] in storage.sources:
-            return True
-        if shard["origin"] != storage.ledger.origin:
-            return False
-        try:
-            saved = folder.read(shard["cursors"])
-        except FormatError:
-            return False
-        with storage.device.lock, storage.device:
-            ours = cursors_of(storage)
-        # Its newest steps must be ours too, and not those of a copy that went another way.
-        newest = saved["head"] - len(saved["head"])
-        same = _shifts(saved, newest) == _shifts(ours, newest)
-        return bool(((saved["head"] <= ours["head"]) & (same | (newest < ours["oldest"]))).all())
-
-    return [continues(shard) for shard in folder.shards_if_any()]
-
-
-def _shifts(cursors: Tensors, ids: np.ndarray) -> np.ndarray:
-    """That of the era of one step in each env."""
-    eras = eras_of(cursors)
-    return np.append(0, eras[:, -1])[(eras[:, :-1] <= ids).sum(0)]
+    return [shard["cursors"]["file"] in storage.lineage for shard in folder.shards_if_any()]
 
 
 def replace(folder: Folder, shards: list[Json], dispensable: bool) -> None:
@@ -72,7 +48,7 @@ def replace(folder: Folder, shards: list[Json], dispensable: bool) -> None:
 
 def remember(storage: Storage, folder: Folder, shard: Json, history: History) -> None:
     storage.saves[folder.path] = history
-    storage.sources.add(shard["cursors"]["file"])
+    storage.lineage.append(shard["cursors"]["file"])
 
 
 def write_shard(

@@ -21,6 +21,7 @@ from gpubuf_kernels.codec.archive import Archive
 from gpubuf_kernels.dtypes import to_numpy
 
 CHUNK_BYTES = 32 << 20
+SAVED_LINEAGE = 256  # saves further back are kept aside, like those of another run
 
 
 class Track(NamedTuple):
@@ -79,6 +80,7 @@ def describe(storage: Storage) -> Json:
         "origin": storage.ledger.origin,
         "store": portable(storage.store),
         "frozen": storage.device.frozen,
+        "lineage": storage.lineage[-SAVED_LINEAGE:],
     }
 
 
@@ -205,6 +207,7 @@ class Restoration:
             next_eras(eras_of(cursors), cursors["oldest"], cursors["head"]),
             mapped,
         )
+        self.storage.lineage = list(description.get("lineage", ()))
         ledger = self.storage.ledger
         self._opens = np.zeros(ledger.capacity if ledger.episodic else 0, bool)
         self.tracks = tracks_of(self.storage, cursors, self._opens)

@@ -90,7 +90,7 @@ class Sampler(Options):
                 self._subset = self._device.constant(firsts.unique())
         self._forms = _forms_of(pixels, fields)
         self._deliveries: dict[str, Delivery] = {}
-        self._process = os.getpid()
+        self._process = None if self._device.inherited else os.getpid()
         self._found_after = -1  # the ledger's `clears` when a start was last seen
 
     def _delivery(self, key: str) -> Delivery:
@@ -244,7 +244,9 @@ class Sampler(Options):
         Unshuffled, the order is by env and then by age. The selector has no say in it. Workers of
         a `DataLoader` each take a share. It waits for a device.
         """
-        batch_size = arguments.integer("batch_size", batch_size, 1)
+        return Epoch(self, arguments.integer("batch_size", batch_size, 1), shuffle, drop_last)
+
+    def _begin_pass(self, shuffle: bool) -> Remaining:
         with self._device.lock, self._device:
             if self._device.inherited:
                 self._settle_in()
@@ -257,7 +259,7 @@ class Sampler(Options):
                 self._random[USED] = used + 1
                 order = np.random.default_rng([key % (1 << 64), used]).permutation(len(ids))
                 ids = ids[self._device.upload(order)]
-            return Epoch(self, Remaining(self._starts, ids), batch_size, drop_last)
+            return Remaining(self._starts, ids)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a sampler cannot be pickled or copied; keep its state_dict() instead")
@@ -294,19 +296,27 @@ def _forms_of(pixels: PixelForms, fields: Mapping[str, AnyField]) -> dict[str, P
 
 @eager
 class Epoch:
-    """An iterator over batches. `len` counts them, unless starts are overwritten meanwhile."""
+    """One pass of batches. `len` counts them, unless starts are overwritten meanwhile.
 
-    def __init__(
-        self, sampler: Sampler, remaining: Remaining, batch_size: int, drop_last: bool
-    ) -> None:
-        self._sampler, self._remaining, self._batch_size = sampler, remaining, batch_size
+    A loop over a finished epoch begins another pass, as one over a `DataLoader` does.
+    """
+
+    def __init__(self, sampler: Sampler, batch_size: int, shuffle: bool, drop_last: bool) -> None:
+        self._sampler, self._batch_size, self._shuffle = sampler, batch_size, shuffle
         self._least = batch_size if drop_last else 1
-        self._length = (len(remaining.rest()) + batch_size - self._least) // batch_size
+        self._begin()
+
+    def _begin(self) -> None:
+        self._remaining, self._finished = self._sampler._begin_pass(self._shuffle), False
+        starts = len(self._remaining.rest())
+        self._length = (starts + self._batch_size - self._least) // self._batch_size
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> "Epoch":
+        if self._finished:
+            self._begin()
         return self
 
     def __next__(self) -> Batch:
@@ -315,6 +325,7 @@ class Epoch:
             sampler._starts.refresh()
             ids = self._remaining.take(self._batch_size)
             if (count := ids.shape[0]) < self._least:
+                self._finished = True
                 raise StopIteration
             tensors = sampler._batches.tensors(count)
             sampler._fill(sampler._target, (count, count, 0, 0), tensors, ids)

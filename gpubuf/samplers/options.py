@@ -40,12 +40,16 @@ class Options:
         if name in self._fixed:
             kind = type(self).__name__
             raise AttributeError(f"{name!r} is fixed once a {kind} is made; make another {kind}")
+        new = self._fixed and not name.startswith("_") and not hasattr(self, name)
+        if new and (meant := hint(name, self._fixed | self._SETTABLE)):
+            raise AttributeError(f"{type(self).__name__} has no option {name!r}{meant}")
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        """The call that made it, without the buffer and the subset."""
-        values = {
-            name: getattr(self, name) for name in self._named if name not in ("buffer", "subset")
-        }
-        shown = (f"{name}={getattr(v, '__name__', None) or repr(v)}" for name, v in values.items())
+        """The call that made it, without the buffer and a subset's ids."""
+        values = {name: getattr(self, name, ...) for name in self._named if name != "buffer"}
+        shown = (
+            f"{name}={'...' if v is ... else getattr(v, '__name__', None) or repr(v)}"
+            for name, v in values.items()
+        )
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -116,6 +116,22 @@ def test_another_runs_checkpoint_is_kept_aside_whole(tmp_path):
     assert list(tmp_path.glob("replaced-*")) == [aside]
 
 
+@pytest.mark.parametrize(
+    "lesser", [Buffer.copy, lambda b: b.copy(capacity=1), lambda b: b.copy(fields=["step"])]
+)
+def test_a_stale_job_and_a_smaller_copy_delete_nothing(tmp_path, lesser):
+    buffer = counting(5, 9)
+    buffer.save(tmp_path, extra=100)
+    other = lesser(Buffer.load(tmp_path))
+    if lesser is Buffer.copy:  # an offline run goes on without adding a step
+        buffer.save(tmp_path, extra=900)
+    with pytest.warns(UserWarning, match="does not continue"):
+        other.save(tmp_path)
+    kept = Buffer.load(*tmp_path.glob("replaced-*"))
+    assert_same(kept.steps(), buffer.steps())
+    assert kept.extra == buffer.extra
+
+
 def test_a_run_replaces_its_own_past_but_not_a_future_that_it_lacks(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
     run = counting(2, 9)

@@ -199,6 +199,11 @@ def test_bad_options_name_the_sampler_and_the_nearest_choice(make, message):
         make(episodes(4))
 
 
+def test_setting_a_misspelt_option_is_not_ignored():
+    with pytest.raises(AttributeError, match="Did you mean 'n_step'"):
+        Transitions(episodes(4), gamma=1).nstep = 3
+
+
 def test_repr_is_the_call_that_would_make_it():
     mix = Mix(Windows(episodes(3), 2, episodes="pad", lag=["reward"], select=Prioritized(1)))
     assert repr(mix) == (

@@ -65,6 +65,11 @@ def test_workers_draw_their_own_batches_in_every_epoch(frozen, select, persisten
     assert len(set(map(tuple, drawn))) == 10
 
 
+def test_samplers_that_workers_make_with_one_seed_differ(frozen):
+    first, second = loader(lambda: [Windows(frozen, 1, seed=0).sample(8)])
+    assert first != second
+
+
 def test_workers_repeat_under_a_seed_and_share_an_epoch(frozen):
     sampler = Windows(frozen, 1, seed=0)
     next(sampler.epoch(1))

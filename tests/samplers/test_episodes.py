@@ -1,5 +1,7 @@
 """The table of episodes, and what builds on it: statistics, subsets, epochs and copies."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -102,6 +104,20 @@ def test_bad_subsets_are_named():
         Hindsight(buffer, torch.sub, gamma=1, strategy="random", subset=table["id"])
 
 
+@pytest.mark.parametrize("resumed", [False, True])
+def test_an_overwritten_step_names_its_episode_while_that_lives(backend, resumed):
+    buffer = episodes(2, 3, capacity=5)
+    buffer = copy.deepcopy(buffer) if resumed else buffer
+    eaten, _ = buffer.episodes()["id"].split(1)
+    step = {key: values[-1:] for key, values in buffer.steps().items()}
+    buffer.add(step)
+    survivor = buffer.episodes()["id"][:1].tolist()
+    assert Windows(buffer, 1, episodes="within", subset=eaten).starts().tolist() == survivor
+    buffer.add(step)
+    with pytest.raises(ValueError, match="overwritten"):
+        Windows(buffer, 1, episodes="within", subset=eaten)
+
+
 def test_an_epoch_gives_each_start_once(backend):
     sampler = Windows(counting(6, 12, envs=2), 2, seed=0)
 
@@ -123,6 +139,7 @@ def test_an_epoch_gives_each_start_once(backend):
     epoch = sampler.epoch(99, shuffle=False)
     count_on(sampler.buffer, 6, 9)
     assert rows(epoch) == [[3, 4, 13, 14]]
+    assert rows(epoch) == [[*range(3, 8), *range(13, 18)]]  # another loop is another pass
     assert rows(Windows(counting(0, 9), 2).epoch(4)) == []
 
 
