@@ -11,9 +11,9 @@ from gpubuf._store import inputs
 from gpubuf.buffer import Buffer
 from gpubuf.fields import squeezed
 from gpubuf.gym import layers
+from gpubuf.gym.episode_writer import EpisodeWriter
 from gpubuf.gym.finals import finals_in, watches_for
 from gpubuf.gym.leaves import RESULTS, Keys, Leaf, check_storable, leaves_of
-from gpubuf.gym.writer import EpisodeWriter
 
 FIXED = {"env", "envs", "buffer", "mode", "autoreset", "autoreset_mode", "fill"}
 

@@ -44,6 +44,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("gpubuf.checkpoint.state.CHUNK_BYTES", 1 << 10)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not continue")  # after a copy that drops steps
 @pytest.mark.parametrize("kind", [Scenario, CompressedScenario])
 @pytest.mark.parametrize("seed", range(200, 208))
 def test_random_calls_between_incremental_saves(kind, seed, tmp_path, small_chunks):

@@ -64,12 +64,11 @@ def test_world_model_under_torchrun_reports_once(tmp_path):
 def test_world_model_on_atari_with_a_storm_pickle(tmp_path):
     ale = pytest.importorskip("ale_py")
     env = ale.AtariVectorEnv("pong", 1, img_height=64, img_width=64, grayscale=False, stack_num=1)
-    obs, _ = env.reset(seed=0)
+    env.reset(seed=0)
     rows = []
     for action in np.random.default_rng(0).integers(6, size=(60, 1)):
         after, reward, done, _, _ = env.step(action)
-        rows.append((obs[0, 0].copy(), action[0], reward[0], done[0]))
-        obs = after
+        rows.append((after[0, 0].copy(), action[0], reward[0], done[0]))
     columns = map(np.array, zip(*rows, strict=True))
     demonstrations = dict(zip(("obs", "action", "reward", "done"), columns, strict=True))
     (tmp_path / "Pong.pkl").write_bytes(pickle.dumps(demonstrations))

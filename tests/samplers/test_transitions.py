@@ -53,6 +53,19 @@ def test_returns_of_a_long_episode(backend, terminated):
     assert row["final_step"] == min(count, 300)
 
 
+@pytest.mark.parametrize("gamma", [0.9, 1])
+def test_returns_of_rows_that_share_an_episode(backend, gamma):
+    rewards = np.random.default_rng(0).normal(size=40).astype(np.float32)
+    buffer = episodes(30, 10, rewards=rewards, terminated=[11])
+    batch = Transitions(buffer, gamma=gamma, returns=True, seed=0).sample(24)
+    starts = batch["id"] - buffer.steps(keys=["id"])["id"][0]
+    for row, start in enumerate(starts.tolist()):
+        end = 12 if start < 12 else 29 if start < 30 else 39
+        expected = rewards[start:end] @ gamma ** np.arange(end - start)
+        assert batch["mc_return"][row].item() == pytest.approx(expected, abs=1e-5)
+        assert batch["final_discount"][row].item() == pytest.approx(gamma ** (end - start))
+
+
 def test_lookahead_is_uniform_over_what_is_stored():
     sampler = Transitions(episodes(6), gamma=0.9, lookahead=3, seed=0)
     batch = sampler.sample(6000)

@@ -135,6 +135,7 @@ def test_a_handler_that_saves_during_a_save_comes_after_it(tmp_path, monkeypatch
 
 
 def test_ctrl_c_stops_a_save_and_leaves_the_earlier_one(tmp_path, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     run = Run(device="cpu")
     run.buffer.save(tmp_path, extra=1)
     with monkeypatch.context() as patch:

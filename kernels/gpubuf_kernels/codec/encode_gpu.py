@@ -19,8 +19,8 @@ import triton
 import triton.language as tl
 
 from gpubuf_kernels.codec import archive
+from gpubuf_kernels.codec.blocks_gpu import bucket_of, equal, given_blocks, stored_blocks
 from gpubuf_kernels.codec.decode_gpu import (
-    BLOCK,
     LITERALS_SHIFT,
     OFFSET_SHIFT,
     RAW_KEY_SHIFT,
@@ -33,7 +33,6 @@ from gpubuf_kernels.codec.decode_gpu import (
 from gpubuf_kernels.core.basics_gpu import array, ints, items, pointer, wait_for
 from gpubuf_kernels.ledger.account_gpu import COUNTS, FLOORS, HEADS, LANES, SIZE
 
-MULTIPLIER = tl.constexpr(archive.MULTIPLIER)
 TILE = tl.constexpr(128)  # a thread for each block; with more, `_match` spills registers
 CLEARED = tl.constexpr(8192)  # buckets that a program empties
 
@@ -154,9 +153,9 @@ def _enter(
         else:
             for first in range(0, G.blocks, TILE):
                 block = first + tl.arange(0, TILE)
-                own = _given(frames, lane * length + t, block, block < G.blocks, G)
+                own = given_blocks(frames, lane * length + t, block, block < G.blocks, G)
                 ordinal = (age % G.period).to(tl.int32) * G.blocks + block
-                tl.atomic_min(buckets + _bucket(own, G), ordinal, block < G.blocks, "relaxed")
+                tl.atomic_min(buckets + bucket_of(own, G), ordinal, block < G.blocks, "relaxed")
 
 
 @triton.jit
@@ -168,8 +167,8 @@ def _enter_literals(data, index, cursor, id, newest, buckets, G: tl.constexpr):
     first = end - literals
     while first < end:  # the interpreter's `range` takes only constants
         literal = first + tl.arange(0, TILE)
-        block = _units(data, ring_row(env, key % G.units, literal, G), literal < end, G)
-        tl.atomic_min(buckets + _bucket(block, G), literal, literal < end, "relaxed")
+        block = stored_blocks(data, ring_row(env, key % G.units, literal, G), literal < end, G)
+        tl.atomic_min(buckets + bucket_of(block, G), literal, literal < end, "relaxed")
         first += TILE
 
 
@@ -204,24 +203,24 @@ def _match(
     for first in range(0, G.blocks, TILE):
         block = first + tl.arange(0, TILE)
         inside, ordinal = block < G.blocks, depth * G.blocks + block
-        own = _given(frames, step, block, inside, G)
+        own = given_blocks(frames, step, block, inside, G)
         if depth > t:
             rows = block_rows(data, index, key_id, block, inside, G)
-            changed = inside & ~_equal(own, _units(data, rows, inside, G), inside)
+            changed = inside & ~equal(own, stored_blocks(data, rows, inside, G), inside)
         else:
             after_key = inside & (ordinal >= G.blocks)
-            changed = inside & ~_equal(
-                own, _given(frames, step - depth, block, after_key, G), after_key
+            changed = inside & ~equal(
+                own, given_blocks(frames, step - depth, block, after_key, G), after_key
             )
 
-        source = tl.load(buckets + _bucket(own, G), changed, 0)
+        source = tl.load(buckets + bucket_of(own, G), changed, 0)
         earlier, stored = changed & (source < ordinal), source < (depth - t) * G.blocks
         rows = ring_row(head % G.envs, key % G.units, source, G)
-        found = _equal(own, _units(data, rows, earlier & stored, G), earlier & stored)
-        added = _given(
+        found = equal(own, stored_blocks(data, rows, earlier & stored, G), earlier & stored)
+        added = given_blocks(
             frames, step - depth + source // G.blocks, source % G.blocks, earlier & ~stored, G
         )
-        found |= _equal(own, added, earlier & ~stored)
+        found |= equal(own, added, earlier & ~stored)
         literal = (changed & ~found).to(tl.int32)
         source = tl.where(changed, tl.where(found, source, ordinal), -1)
         tl.store(sources + step * G.blocks + block, source, inside)
@@ -309,7 +308,7 @@ def _write(
         source = tl.load(sources + own, inside, -1)
         place = tl.where(table == 0, block, table + tl.load(ranks + own, inside, 0))
         literal = inside & (place >= lost) & tl.where(table == 0, True, source == ordinal)
-        runs, unit = _given(frames, step, block, literal, G), ring_row(env, start, place, G)
+        runs, unit = given_blocks(frames, step, block, literal, G), ring_row(env, start, place, G)
         for channel in tl.static_range(G.channels):
             tl.store(ints(data) + unit * G.channels + channel, runs[channel], literal)
 
@@ -362,49 +361,3 @@ def _stored(index, head, oldest, G: tl.constexpr):
 @triton.jit
 def _intact(index, id, cursor, G: tl.constexpr):
     return tl.load(index_row(index, id, G)) >= cursor - G.units
-
-
-# A block is handled as a tuple of int64 runs, one for each channel.
-
-
-@triton.jit
-def _units(data, rows, mask, G: tl.constexpr):
-    """The blocks in these rows of the archive."""
-    runs = ()
-    for channel in tl.static_range(G.channels):
-        runs = runs + (tl.load(ints(data) + rows * G.channels + channel, mask, 0),)
-    return runs
-
-
-@triton.jit
-def _given(frames, step, block, mask, G: tl.constexpr):
-    """The blocks of the frames that are being added."""
-    runs = ()
-    for channel in tl.static_range(G.channels):
-        plane = (step * G.channels + channel) * G.pixels
-        if G.blocks * BLOCK == G.pixels:
-            run = tl.load(ints(frames) + plane // BLOCK + block, mask, 0)
-        else:
-            lane = tl.arange(0, BLOCK)[None, :]
-            inside = mask[:, None] & (block[:, None] * BLOCK + lane < G.pixels)
-            values = tl.load(frames + (plane + block * BLOCK)[:, None] + lane, inside, 0)
-            run = tl.sum(values.to(tl.int64) << lane * 8, 1)
-        runs = runs + (run,)
-    return runs
-
-
-@triton.jit
-def _equal(one, other, mask):
-    """False outside `mask`."""
-    for channel in tl.static_range(len(one)):
-        mask &= one[channel] == other[channel]
-    return mask
-
-
-@triton.jit
-def _bucket(runs, G: tl.constexpr):
-    hashes = tl.zeros_like(runs[0])
-    for channel in tl.static_range(G.channels):
-        hashes = (hashes ^ runs[channel]) * MULTIPLIER
-        hashes ^= hashes >> 32
-    return hashes * MULTIPLIER >> 64 - G.hash_bits & (1 << G.hash_bits) - 1

@@ -1,6 +1,7 @@
 """The twins of `sums_gpu`."""
 
 import numba
+import numpy as np
 
 from gpubuf_kernels.core.basics_twin import (
     FLOAT64,
@@ -13,6 +14,7 @@ from gpubuf_kernels.core.basics_twin import (
     helper,
     ints,
     is_set,
+    keep,
     number_at,
     prefetch,
     random_bits,
@@ -31,8 +33,10 @@ def _put(call, place, dtype, index, number):
 
 
 @helper
-def _fold(cursors, sums, call, row, limit, place):
+def _fold(cursors, sums, call, row, limit, place, rest):
     """Sum up to `limit` rewards into `place`.
+
+    `rest` is 0, or the address of the float64 return after those, which becomes this row's.
 
     Returns their discount, their count or -1 for a flag that is not finite, whether a termination
     ended them, and the step after them.
@@ -64,6 +68,9 @@ def _fold(cursors, sums, call, row, limit, place):
                 factor *= number_at(address_of(sums.discount.ring), at, sums.discount.dtype)
             count, id, at = count + 1, id + envs, at + envs
             at -= cursors.capacity if at >= cursors.capacity else 0
+        if rest:
+            total += factor * floats(rest)[component] if count == limit and not ended else 0.0
+            floats(rest)[component] = total
         _put(call, place, sums.dtype, row * sums.width + component, total)
     return factor, count, ended, min(start + count * envs, last)
 
@@ -77,7 +84,7 @@ def sum_n_steps(given, call, work, first, stop):
         prefetch(address_of(cursors.terminated.ring) + cursors.terminated.width * at)
         prefetch(address_of(sums.reward.ring) + 4 * sums.width * at)  # if it is float32
     for row in range(first, stop):
-        factor, count, ended, after = _fold(cursors, sums, call, row, limit, sums.total)
+        factor, count, ended, after = _fold(cursors, sums, call, row, limit, sums.total, 0)
         if count < 0:
             return NOT_FINITE
         _put(call, sums.factor, sums.dtype, row, 0.0 if ended else factor)
@@ -99,11 +106,27 @@ def look_ahead(given, call, work, first, stop):
 
 
 def sum_to_the_end(given, call, work, first, stop):
+    """An episode's rows go latest first, each only up to the one before, so none is read twice."""
     cursors, sums = given[0]
+    envs, starts = cursors.envs, ints(call[1])
+    ages, rest = np.empty(stop - first, np.int64), np.empty(sums.width)
     for row in range(first, stop):
-        _, count, _, after = _fold(cursors, sums, call, row, cursors.capacity, sums.final_total)
-        if count < 0:
+        env = starts[row] % envs
+        ages[row - first] = env * cursors.capacity + cursors.head[env] - starts[row]
+    later, count, after = -1, 0, 0
+    for row in np.argsort(ages, kind="mergesort") + first:
+        start, limit = starts[row], cursors.capacity
+        if later % envs == start % envs and (
+            start <= later <= episode_at(cursors, start % cursors.capacity)[1]
+        ):
+            limit = (later - start) // envs
+        _, own, ended, reached = _fold(
+            cursors, sums, call, row, limit, sums.final_total, np.int64(rest.ctypes.data)
+        )
+        if own < 0:
             return NOT_FINITE
+        count, after = (count + own, after) if own == limit and not ended else (own, reached)
         _put(call, sums.final_factor, sums.dtype, row, sums.settings[GAMMA] ** float(count))
-        ints(array(call[1], call[0], sums.final))[row] = after
+        ints(array(call[1], call[0], sums.final))[row], later = after, start
+    keep(rest)
     return 0
