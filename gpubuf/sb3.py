@@ -1,0 +1,256 @@
+"""A `replay_buffer_class` for the off-policy algorithms of Stable-Baselines3 (SB3)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from gpubuf import _arguments as arguments
+from gpubuf.buffer import Buffer
+from gpubuf.fields import Field, Store, squeezed
+from gpubuf.samplers import Transitions
+
+Observations: TypeAlias = np.ndarray | Mapping[str, np.ndarray]
+Arrays: TypeAlias = dict[str, np.ndarray]
+
+# A step holds an observation and what led to it. So a transition is whole as soon as it is added,
+# whereas in the usual alignment its next observation would arrive only with the following one.
+ACTION, REWARD, DONE = "led_by/action", "led_by/reward", "led_by/done"
+# `Transitions` requires these, and reads them in the usual alignment. They stay zero.
+UNUSED = ("reward", "terminated")
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer` over one `Buffer`.
+
+    Each observation is stored once. An episode goes on while `obs` is the last `next_obs`, so an
+    env may be reset at any time. SB3's arrays, such as `observations`, do not exist.
+
+    Args:
+        buffer_size: transitions over all envs. Each episode after an env's oldest takes the room
+            of one more, for its first observation.
+        optimize_memory_usage: changes nothing.
+        handle_timeout_termination: False counts a time limit as a termination.
+        n_steps: the most rewards to sum. SB3 does not pass on the model's own `n_steps`.
+        gamma: the model's discount. It is required if `n_steps` is above 1.
+        store: where the steps lie, as for `Buffer`.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        store: Store = "device",
+    ) -> None:
+        self.n_steps = arguments.integer("n_steps", n_steps, 1)
+        if gamma is None and n_steps > 1:
+            raise ValueError(
+                f"n_steps={n_steps} needs the model's gamma in replay_buffer_kwargs too"
+            )
+        self.gamma = 1.0 if gamma is None else arguments.real("gamma", gamma, 0, 1)
+        n_envs = arguments.integer("n_envs", n_envs, 1)
+        length = max(arguments.integer("buffer_size", buffer_size, 1) // n_envs, 1)
+
+        parts = _parts(observation_space)
+        observed = {name: Field(get_obs_shape(s), s.dtype) for name, s in parts.items()}  # type: ignore[arg-type]
+        action_dtype: Any = self._maybe_cast_dtype(action_space.dtype)
+        others = {
+            ACTION: Field((get_action_dim(action_space),), action_dtype),
+            **dict.fromkeys((REWARD, DONE), Field((1,))),
+            **dict.fromkeys((*UNUSED, "is_first"), Field((), torch.bool)),
+        }
+        self.buffer = Buffer(
+            observed | others,
+            (length + 1) * n_envs,
+            num_envs=n_envs,
+            device=get_device(device),
+            store=store,
+        )
+        # Not the parent's constructor, which allocates its arrays.
+        buffers.BaseBuffer.__init__(self, length, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        # With optimize_memory_usage, `learn` marks a reset here. `add` sees resets for itself.
+        self.dones = {}  # type: ignore[assignment]
+
+        self._keys = list(observation_space) if isinstance(observation_space, spaces.Dict) else None
+        self._forms = {name: ((n_envs, *f.shape), parts[name].dtype) for name, f in observed.items()}
+        self._blank = {
+            name: torch.zeros((n_envs, *field.shape), dtype=field.dtype, device="cpu").numpy()
+            for name, field in others.items()
+        }
+        self._newest: list[bytes] | None = None  # each part of the last `next_obs`
+        self._ended = np.ones(n_envs, bool)
+        self._sampler: Transitions | None = None
+
+    @property
+    def device(self) -> torch.device:
+        """Where batches arrive. Setting it, as `load_replay_buffer` does, moves the steps."""
+        return self.buffer.device
+
+    @device.setter
+    def device(self, device: torch.device | str) -> None:
+        wanted, now = get_device(device), self.buffer.device
+        if wanted.type != now.type or wanted.index not in (None, now.index or 0):
+            self.buffer, self._sampler = self.buffer.copy(device=wanted), None
+
+    def add(  # type: ignore[override]
+        self,
+        obs: Observations,
+        next_obs: Observations,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: Sequence[Mapping[str, Any]],
+    ) -> None:
+        """Add one transition for each env. All arguments are `[n_envs, ...]`."""
+        before, after = self._observed("obs", obs), self._observed("next_obs", next_obs)
+        step = self._blank | after
+        step[ACTION] = self._result("action", action, ACTION)
+        step[REWARD] = self._result("reward", reward, REWARD)
+        step[DONE] = terminated = self._result("done", done, DONE)
+        ended = terminated.astype(bool)[:, 0]
+        if self.handle_timeout_termination:
+            if len(infos) != self.n_envs:
+                raise ValueError(f"infos has {len(infos)} entries for {self.n_envs} envs")
+            if late := [env for env, info in enumerate(infos) if info.get("TimeLimit.truncated")]:
+                step[DONE] = terminated.copy()
+                step[DONE][late], ended[late] = 0, True
+
+        starting = self._starting(before)
+        self._newest = None  # if a write is interrupted, the next transition must not build on it
+        if starting is not None:
+            self.buffer.add(self._blank | before | {"is_first": starting}, mask=starting)
+        self.buffer.add(step)
+        self._ended = ended
+        self._newest = [part.tobytes() for part in after.values()]
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full = self.full or not self.pos
+
+    def _observed(self, label: str, obs: Any) -> Arrays:
+        """An observation's parts by field, cast as SB3 casts them."""
+        if self._keys is not None and not (isinstance(obs, Mapping) and obs.keys() >= {*self._keys}):
+            raise ValueError(f"{label} must be a dict with the keys {self._keys}")
+        given = (obs,) if self._keys is None else map(obs.get, self._keys)
+        parts = {}
+        for (name, (shape, dtype)), value in zip(self._forms.items(), given, strict=False):
+            part = np.ascontiguousarray(value, dtype)
+            if part.shape != shape:
+                if squeezed(part.shape) != squeezed(shape):  # Discrete comes without its axis
+                    where = label + name.removeprefix("obs")
+                    raise ValueError(f"{where} has the shape {part.shape}, but needs {shape}")
+                part = part.reshape(shape)
+            parts[name] = part
+        return parts
+
+    def _result(self, label: str, value: Any, name: str) -> np.ndarray:
+        """`[n_envs, width]`, cast as SB3 casts it."""
+        blank = self._blank[name]
+        array = np.asarray(value, blank.dtype)
+        if array.size != blank.size:
+            raise ValueError(f"{label} has the shape {array.shape}, but needs {blank.shape}")
+        return array.reshape(blank.shape)
+
+    def _starting(self, obs: Arrays) -> np.ndarray | None:
+        """bool `[n_envs]`: the envs in which `obs` begins an episode. None if there are none.
+
+        SB3 does not say when it resets an env, so this compares bytes, which suits NaN as well.
+        """
+        if self._newest is None:
+            return np.ones(self.n_envs, bool)
+        starting = self._ended
+        for part, newest in zip(obs.values(), self._newest, strict=False):
+            if not newest.startswith(part.data):  # equality, without a copy
+                row = f"V{len(newest) // self.n_envs}"
+                starting = starting | (np.frombuffer(part.data, row) != np.frombuffer(newest, row))
+        return starting if np.count_nonzero(starting) else None
+
+    def sample(  # type: ignore[override]
+        self, batch_size: int, env: VecNormalize | None = None
+    ) -> ReplayBufferSamples | DictReplayBufferSamples:
+        """Observations `[B, ...]`, actions `[B, A]`, and float32 dones and rewards `[B, 1]`.
+
+        With `n_steps` above 1 there are discounts `[B, 1]`. `env` normalizes as it would now.
+        """
+        if self._sampler is None or self._sampler.n_step != self.n_steps:
+            self._sampler = self._new_sampler()
+        batch = self._sampler.sample(batch_size)
+        if self.n_steps == 1:
+            actions, discounts = batch[f"next_{ACTION}"], None
+            rewards = _normalized_rewards(batch[f"next_{REWARD}"], env)
+        else:
+            # The sum is made here, since VecNormalize clips each reward on its own.
+            actions, counted = batch[ACTION], batch[f"{REWARD}_mask"]
+            powers = self.gamma ** torch.arange(self.n_steps, device=self.device).float()
+            each = _normalized_rewards(batch[REWARD], env)[..., 0].where(counted, 0)
+            rewards = (each * powers).sum(1, keepdim=True)
+            discounts = self.gamma ** counted.sum(1, keepdim=True, dtype=torch.float32)
+        kind: Any = ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
+        obs, next_obs = self._delivered(batch, "", env), self._delivered(batch, "next_", env)
+        return kind(obs, actions, next_obs, batch[f"next_{DONE}"], rewards, discounts)
+
+    def _new_sampler(self) -> Transitions:
+        single = self.n_steps == 1
+        return Transitions(
+            self.buffer,
+            gamma=1,
+            n_step=self.n_steps,
+            keys=self._forms,
+            next_keys=[*self._forms, DONE, *([ACTION, REWARD] if single else [])],
+            offsets=None if single else {ACTION: 1, REWARD: range(1, self.n_steps + 1)},
+            # SB3's buffers draw from NumPy's generator, and leave torch's to the networks.
+            seed=int(np.random.randint(1 << 62, dtype=np.int64)),
+        )
+
+    def _delivered(self, batch: dict[str, torch.Tensor], prefix: str, env: Any) -> Any:
+        """The observations whose fields have this prefix, in the form of the space."""
+        normalizes = env is not None and env.norm_obs
+        if self._keys is None:
+            obs = batch[prefix + "obs"]
+            return _through(env.normalize_obs, obs) if normalizes else obs
+        parts = {key: batch[f"{prefix}obs/{key}"] for key in self._keys}
+        if not normalizes:
+            return parts
+        arrays = env.normalize_obs({key: parts[key].cpu().numpy() for key in env.norm_obs_keys})
+        return parts | {key: self.to_torch(array, copy=False) for key, array in arrays.items()}
+
+    def reset(self) -> None:
+        """Drop every transition."""
+        self._newest = None
+        self.buffer.clear()
+        super().reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sampler": None}  # as in SB3, the seed of the loading run decides
+
+
+def _parts(space: spaces.Space) -> dict[str, spaces.Space]:
+    """The observation's spaces, by field."""
+    if not isinstance(space, spaces.Dict):
+        return {"obs": space}
+    if nested := [key for key, part in space.items() if isinstance(part, spaces.Dict)]:
+        raise ValueError(f"the observation space nests a Dict at {nested}; SB3 needs a flat one")
+    return {f"obs/{key}": part for key, part in space.items()}
+
+
+def _through(function: Any, values: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(function(values.cpu().numpy())).to(values.device)
+
+
+def _normalized_rewards(rewards: torch.Tensor, env: VecNormalize | None) -> torch.Tensor:
+    return rewards if env is None else _through(env.normalize_reward, rewards)
