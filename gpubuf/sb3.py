@@ -67,12 +67,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         length = max(arguments.integer("buffer_size", buffer_size, 1) // n_envs, 1)
 
         parts = _parts(observation_space)
-        observed = {name: Field(get_obs_shape(s), s.dtype) for name, s in parts.items()}  # type: ignore[arg-type]
+        observed = {name: _field_for(part) for name, part in parts.items()}
         action_dtype: Any = self._maybe_cast_dtype(action_space.dtype)
         others = {
             ACTION: Field((get_action_dim(action_space),), action_dtype),
             **dict.fromkeys((REWARD, DONE), Field((1,))),
-            **dict.fromkeys((*UNUSED, "is_first"), Field((), torch.bool)),
+            **dict.fromkeys(UNUSED, Field((1,), torch.bool)),
+            "is_first": Field((), torch.bool),
         }
         self.buffer = Buffer(
             observed | others,
@@ -89,7 +90,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.dones = {}  # type: ignore[assignment]
 
         self._keys = list(observation_space) if isinstance(observation_space, spaces.Dict) else None
-        self._forms = {name: ((n_envs, *f.shape), parts[name].dtype) for name, f in observed.items()}
+        self._forms = {
+            name: ((n_envs, *f.shape), parts[name].dtype) for name, f in observed.items()
+        }
         self._blank = {
             name: torch.zeros((n_envs, *field.shape), dtype=field.dtype, device="cpu").numpy()
             for name, field in others.items()
@@ -121,9 +124,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Add one transition for each env. All arguments are `[n_envs, ...]`."""
         before, after = self._observed("obs", obs), self._observed("next_obs", next_obs)
         step = self._blank | after
-        step[ACTION] = self._result("action", action, ACTION)
-        step[REWARD] = self._result("reward", reward, REWARD)
-        step[DONE] = terminated = self._result("done", done, DONE)
+        step[ACTION] = self._result(ACTION, action)
+        step[REWARD] = self._result(REWARD, reward)
+        step[DONE] = terminated = self._result(DONE, done)
         ended = terminated.astype(bool)[:, 0]
         if self.handle_timeout_termination:
             if len(infos) != self.n_envs:
@@ -144,7 +147,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _observed(self, label: str, obs: Any) -> Arrays:
         """An observation's parts by field, cast as SB3 casts them."""
-        if self._keys is not None and not (isinstance(obs, Mapping) and obs.keys() >= {*self._keys}):
+        if self._keys is not None and not (
+            isinstance(obs, Mapping) and obs.keys() >= {*self._keys}
+        ):
             raise ValueError(f"{label} must be a dict with the keys {self._keys}")
         given = (obs,) if self._keys is None else map(obs.get, self._keys)
         parts = {}
@@ -158,11 +163,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
             parts[name] = part
         return parts
 
-    def _result(self, label: str, value: Any, name: str) -> np.ndarray:
+    def _result(self, name: str, value: Any) -> np.ndarray:
         """`[n_envs, width]`, cast as SB3 casts it."""
         blank = self._blank[name]
         array = np.asarray(value, blank.dtype)
         if array.size != blank.size:
+            label = name.removeprefix("led_by/")
             raise ValueError(f"{label} has the shape {array.shape}, but needs {blank.shape}")
         return array.reshape(blank.shape)
 
@@ -187,28 +193,28 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
         With `n_steps` above 1 there are discounts `[B, 1]`. `env` normalizes as it would now.
         """
-        if self._sampler is None or self._sampler.n_step != self.n_steps:
-            self._sampler = self._new_sampler()
-        batch = self._sampler.sample(batch_size)
+        sampler = self._sampler
+        if sampler is None or (sampler.n_step, sampler.gamma) != (self.n_steps, self.gamma):
+            sampler = self._prepare_sampling()
+        batch = sampler.sample(batch_size)
         if self.n_steps == 1:
             actions, discounts = batch[f"next_{ACTION}"], None
             rewards = _normalized_rewards(batch[f"next_{REWARD}"], env)
         else:
             # The sum is made here, since VecNormalize clips each reward on its own.
-            actions, counted = batch[ACTION], batch[f"{REWARD}_mask"]
-            powers = self.gamma ** torch.arange(self.n_steps, device=self.device).float()
-            each = _normalized_rewards(batch[REWARD], env)[..., 0].where(counted, 0)
-            rewards = (each * powers).sum(1, keepdim=True)
-            discounts = self.gamma ** counted.sum(1, keepdim=True, dtype=torch.float32)
+            actions, discounts = batch[ACTION], batch["discount"]
+            weights = self._powers * batch[f"{REWARD}_mask"].unsqueeze(2)
+            rewards = weights.mul_(_normalized_rewards(batch[REWARD], env)).sum(1)
         kind: Any = ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
         obs, next_obs = self._delivered(batch, "", env), self._delivered(batch, "next_", env)
         return kind(obs, actions, next_obs, batch[f"next_{DONE}"], rewards, discounts)
 
-    def _new_sampler(self) -> Transitions:
-        single = self.n_steps == 1
-        return Transitions(
+    def _prepare_sampling(self) -> Transitions:
+        single, powers = self.n_steps == 1, [[self.gamma**i] for i in range(self.n_steps)]
+        self._powers = torch.tensor(powers, dtype=torch.float32, device=self.device)
+        self._sampler = Transitions(
             self.buffer,
-            gamma=1,
+            gamma=self.gamma,
             n_step=self.n_steps,
             keys=self._forms,
             next_keys=[*self._forms, DONE, *([ACTION, REWARD] if single else [])],
@@ -216,6 +222,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             # SB3's buffers draw from NumPy's generator, and leave torch's to the networks.
             seed=int(np.random.randint(1 << 62, dtype=np.int64)),
         )
+        return self._sampler
 
     def _delivered(self, batch: dict[str, torch.Tensor], prefix: str, env: Any) -> Any:
         """The observations whose fields have this prefix, in the form of the space."""
@@ -236,16 +243,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
         super().reset()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sampler": None}  # as in SB3, the seed of the loading run decides
+        """Without the sampler: as in SB3, the seed of the run that loads it decides the draws."""
+        return vars(self) | {"_sampler": None, "_powers": None}
 
 
-def _parts(space: spaces.Space) -> dict[str, spaces.Space]:
+def _parts(space: spaces.Space) -> dict[str, Any]:
     """The observation's spaces, by field."""
     if not isinstance(space, spaces.Dict):
         return {"obs": space}
     if nested := [key for key, part in space.items() if isinstance(part, spaces.Dict)]:
         raise ValueError(f"the observation space nests a Dict at {nested}; SB3 needs a flat one")
     return {f"obs/{key}": part for key, part in space.items()}
+
+
+def _field_for(space: Any) -> Field:
+    """Never an `Image`: SB3's policies take frames as bytes, and scale them themselves."""
+    return Field(get_obs_shape(space), space.dtype)  # type: ignore[arg-type]
 
 
 def _through(function: Any, values: torch.Tensor) -> torch.Tensor:

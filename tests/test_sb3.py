@@ -128,7 +128,11 @@ def test_time_limits_and_sums_are_sb3s(steps, timeouts):
 
 @pytest.mark.parametrize(
     ("space", "keys", "steps"),
-    [("states", None, {}), ("states", None, {"n_steps": 3, "gamma": 0.9}), ("dict", ["reward"], {})],
+    [
+        ("states", None, {}),
+        ("states", None, {"n_steps": 3, "gamma": 0.9}),
+        ("dict", ["reward"], {}),
+    ],
 )
 def test_vec_normalize_applies_when_sampling(space, keys, steps):
     envs = noise(SPACES[space], 2)
