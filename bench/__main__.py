@@ -75,7 +75,7 @@ def main() -> int:
 
     harness, faults = Harness(torch.device(args.device), args.quick), []
     name = args.device + "-default-allocator" * args.default_allocator
-    for suite in args.suites or SUITES:
+    for suite in sorted(args.suites or SUITES, key=SUITES.index):  # the emulator must come last
         print(suite, flush=True)
         found, start = report.Report(describe(harness)), time.perf_counter()
         try:

@@ -92,7 +92,8 @@ def _copy_run_of_large(read, call, target, first, stop, streamed):
         if view[entry] < 0:
             fill(target, read.width if view[entry] != SKIPPED else 0, 0)
         elif streamed:
-            stream(target, _source(read, call, entry, view[entry]), read.width)
+            source = _source(read, call, entry, view[entry])
+            stream(target, source, read.width, source)
         else:
             copy(target, _source(read, call, entry, view[entry]), read.width)
         target += read.width
@@ -201,7 +202,8 @@ def _frames_stage(
         piece = np.int64(memory.ctypes.data) + LINE - 1 & -LINE
         planar = piece + 8 * PIECE * frames.channels
         mixed, decoded = planar + unit, planar + 2 * unit
-        for entry in range(first * read.steps * read.stack, stop * read.steps * read.stack, joined):
+        end = stop * read.steps * read.stack
+        for entry in range(first * read.steps * read.stack, end, joined):
             step = entry // read.stack
             place = _destination(read, call, step // read.steps, step % read.steps)
             target = call[read.out] + (place * read.stack + entry % read.stack) * frame * size
@@ -221,12 +223,15 @@ def _frames_stage(
                 elif joined > 1:
                     copy(planar + member * frame, source, frame)
                     source = planar
+            upcoming = source
+            if not coded and entry + joined < end and index[entry + joined] >= 0:
+                upcoming = _source(read, call, entry + joined, index[entry + joined])
             if interleaved:
                 transpose(mixed, source, pixels, joined * frames.channels, shuffled, True)
                 source = mixed
             if size == 1:
                 if streamed:
-                    stream(target, source, unit)
+                    stream(target, source, unit, upcoming)
                 else:
                     copy(target, source, unit)
                 continue
@@ -252,7 +257,8 @@ def _frames_stage(
                 else:
                     _scale_bfloat16(result, source + done, count, frames, norm)
                 if streamed:
-                    stream(target + done * size, piece, count * size)
+                    _ask_for(upcoming + done, count)
+                    stream(target + done * size, piece, count * size, piece)
                 done += count
         keep(memory)
         return 0

@@ -15,7 +15,9 @@ from gpubuf_kernels.core.basics_twin import (
     bytes_at,
     copy,
     copy_row,
+    fill,
     helper,
+    prefetch,
     primitive,
 )
 
@@ -86,26 +88,37 @@ def shuffled_planes(planes: int) -> int:
 @helper
 def crop(target, source, top, left, frames):
     """One frame's planes. Pixels outside it repeat its edge."""
-    height, width, wide = frames.height, frames.width, frames.out_width
+    height, width, high, wide = frames.height, frames.width, frames.out_height, frames.out_width
     before, after = min(max(-left, 0), wide), min(max(left + wide - width, 0), wide)
+    # The lines from `low` to `end` lie in the frame. At least one does, or stands for the edge.
+    low = min(max(-top, 0), high - 1)
+    end, inside = max(min(height - top, high), low + 1), wide - before - after
     for channel in range(frames.channels):
-        plane = source + channel * height * width
-        for y in range(frames.out_height):
-            line = plane + min(max(y + top, 0), height - 1) * width
-            copy_row(target + before, line + left + before, wide - before - after)
-            _fill_line(target, before, bytes_at(line)[0])
-            _fill_line(target + wide - after, after, bytes_at(line)[width - 1])
-            target += wide
+        first = source + (channel * height + min(max(low + top, 0), height - 1)) * width
+        lines, count = target + low * wide, end - low
+        if wide == width and inside > 0:  # they lie together, and the edges are filled in below
+            copy(lines + before, first + left + before, (count - 1) * wide + inside)
+        else:
+            for y in range(count):
+                copy_row(lines + y * wide + before, first + y * width + left + before, inside)
+        _fill_edge(lines, wide, first, width, count, before)
+        _fill_edge(lines + wide - after, wide, first + width - 1, width, count, after)
+        for y in range(high - count):
+            nearest = lines if y < low else lines + (count - 1) * wide
+            copy_row(target + (y if y < low else y + count) * wide, nearest, wide)
+        target += high * wide
 
 
 @helper
-def _fill_line(target, count, byte):
+def _fill_edge(target, wide, source, width, lines, count):
+    """Repeat one byte of each line `count` times."""
     if count > 4:
-        for x in range(count):
-            bytes_at(target)[x] = byte
+        for y in range(lines):
+            fill(target + y * wide, count, bytes_at(source)[y * width])
     elif count:
-        line = bytes_at(target)
-        line[0] = line[(count - 1) // 2] = line[count // 2] = line[count - 1] = byte
+        for y in range(lines):
+            line, byte = bytes_at(target + y * wide), bytes_at(source)[y * width]
+            line[0] = line[(count - 1) // 2] = line[count // 2] = line[count - 1] = byte
 
 
 @primitive(types.uint16(types.float32))
@@ -123,13 +136,17 @@ def _stream_line(builder, target, source):
 
 
 @helper
-def stream(target, source, count):
-    """`copy` past the cache, which spares reading what is about to be overwritten."""
+def stream(target, source, count, upcoming):
+    """`copy` past the cache, which spares reading what is about to be overwritten.
+
+    Meanwhile it asks for as many bytes at `upcoming`, so that reads and writes overlap.
+    """
     done = min(-target & LINE - 1, count)
     if done:
         copy(target, source, done)
     while done + LINE <= count:
         _stream_line(target + done, source + done)
+        prefetch(upcoming + done)
         done += LINE
     if done < count:
         copy(target + done, source + done, count - done)
