@@ -170,7 +170,7 @@ def _subsets(harness: Harness, report: Report) -> None:
                 f"{work.name}, {name}: time over plain draws",
                 us[f"gpubuf, {name}"] / us["gpubuf"],
                 1.1,
-                "within noise of 1",
+                "1.1 allows for noise",
             )
 
 
