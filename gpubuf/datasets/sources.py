@@ -54,7 +54,7 @@ def folder_container(folder: Path) -> type[File] | None:
     """Some datasets are a folder, which is then not searched for others."""
     if (folder / INFO).is_file():
         return LeRobotFolder
-    return zarrs.Zarr if any((folder / mark).is_file() for mark in zarrs.MARKS) else None
+    return zarrs.Zarr if any((folder / mark).is_file() for mark in zarrs.GROUP_MARKS) else None
 
 
 def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

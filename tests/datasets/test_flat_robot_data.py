@@ -7,6 +7,7 @@ import sys
 
 import h5py
 import hdf5plugin
+import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -73,6 +74,26 @@ def test_flawed_zarr_headers(tmp_path, change, cause):
 def test_episode_ends_must_fit_the_arrays(tmp_path, ends):
     zarr.open_array(fx.write_zarr(tmp_path, TRUTH) / "meta/episode_ends", mode="a")[:] = ends
     refused(tmp_path, "episode_ends")
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("chunks", [(4, 2, 5), (100, 9, 9), (1, 3, 1)])
+@pytest.mark.parametrize("compressor", [None, numcodecs.Zlib()])
+def test_zarr_chunks_of_any_shape_and_order(tmp_path, order, chunks, compressor):
+    path = fx.write_zarr(tmp_path, TRUTH)
+    values = np.arange(sum(map(len, TRUTH)) * 12).reshape(-1, 3, 4).astype(">i4")
+    filters = [numcodecs.Delta(">i4"), numcodecs.Shuffle(4)]
+    options = {"chunks": chunks, "order": order, "filters": filters, "compressors": compressor}
+    zarr.open_group(path, mode="a").create_array("data/grid", data=values, **options)
+    np.testing.assert_array_equal(fx.joined(read_episodes(path))["grid"], values)
+
+
+def test_zarr_rewards_may_lack_chunks_of_the_fill_value(tmp_path):
+    path = fx.write_zarr(tmp_path, TRUTH)
+    group, rows = zarr.open_group(path, mode="a"), sum(map(len, TRUTH))
+    rewards = group.create_array("data/reward", shape=rows, chunks=2, dtype="f4", fill_value=-1)
+    rewards[5] = 3
+    np.testing.assert_array_equal(fx.joined(read_episodes(path))["reward"], rewards[:])
 
 
 def test_zarr_format_3_and_a_missing_extra_are_named(tmp_path, monkeypatch):

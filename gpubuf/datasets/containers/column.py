@@ -71,11 +71,12 @@ class BandedFile(File):
         raise NotImplementedError
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
-        parts = []
+        parts: list[np.ndarray] = []
         while start < stop:
             first, rows = self.bands.pop(key, (0, ()))
             if not first <= start < first + len(rows):
                 del rows
+                parts[-1:] = map(np.copy, parts[-1:])  # a view would keep its whole band
                 first, rows = self.band(key, start, stop)
             parts.append(rows[start - first : stop - first])
             if not len(parts[-1]):
@@ -248,11 +249,6 @@ def slices(rows: int, row_bytes: int, limit: int = SLICE_BYTES) -> Iterator[slic
     """Cut `rows` rows into slices of about `limit` bytes."""
     step = rows_in(row_bytes, limit)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def chunks_across(shape: Shape, chunk: Shape) -> int:
-    """How many chunks lie side by side in one band of an array's rows."""
-    return math.prod(-(-size // side) for size, side in zip(shape[1:], chunk[1:], strict=True))
 
 
 def common_type(columns: Sequence[Column]) -> Column:

@@ -1,13 +1,15 @@
 """HDF5 files, listed through h5py's low-level calls: the usual ones outlast a short episode."""
 
 import math
+import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpubuf.datasets.containers.column import File, chunks_across, slices
+from gpubuf.datasets.containers.chunks import ChunkGrid
+from gpubuf.datasets.containers.column import NUMERIC, BandedFile, Shape, slices
 from gpubuf.datasets.containers.errors import Refusal, check_nesting, check_sharing, require
 
 CACHE_BYTES = 128 << 20  # holds one band of chunks of a V-D4RL shard
@@ -21,13 +23,14 @@ class Written(NamedTuple):
     bands: np.ndarray
 
 
-class Hdf5(File):
+class Hdf5(BandedFile):
     overlaps = False  # h5py has one lock for all files
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.h5py = require("h5py", "h5py", f"Reading {path}")
         self.partial: dict[str, Written] = {}
+        self._filtered: dict[str, tuple[ChunkGrid, list[int]]] = {}  # and each filter's number
         self._handle: Any = None
         self._arrays: dict[str, Any] = {}
         self._seen: set[int] = set()  # groups
@@ -61,14 +64,17 @@ class Hdf5(File):
                 dtype, shape = item.dtype, item.shape or ()
                 text = dtype.kind == "O" and self.h5py.check_string_dtype(dtype)
                 self.declare(key, shape, np.dtype(str) if text else dtype)
-                if shape and item.get_offset() is None and (written := self._written(item)):
+                if shape and item.get_offset() is None and (written := self._written(key, item)):
                     self.partial[key] = written
 
-    def _written(self, array: Any) -> Written | None:
+    def _written(self, key: str, array: Any) -> Written | None:
         """HDF5 reads what was never written as a fill value, and raises nothing."""
         plist, layouts, rows = array.get_create_plist(), self.h5py.h5d, array.shape[0]
         if plist.get_layout() == layouts.CHUNKED:
-            height, across = plist.get_chunk()[0], chunks_across(array.shape, plist.get_chunk())
+            grid = ChunkGrid(array.shape, plist.get_chunk(), array.dtype)
+            height, across = grid.height, grid.across
+            if filters := [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]:
+                self._filtered[key] = grid, filters
             if array.get_num_chunks() == -(-rows // height) * across:
                 return None
             counts: Counter[int] = Counter()
@@ -116,43 +122,65 @@ class Hdf5(File):
     def _array(self, key: str) -> Any:
         if key not in self._arrays:
             if len(self._arrays) == MOST_OPEN:
-                del self._arrays[next(iter(self._arrays))]
+                del self._arrays[oldest := next(iter(self._arrays))]
+                self.bands.pop(oldest, None)
             self._arrays[key] = self.h5py.Dataset(self._open(key), readonly=True)
         return self._arrays[key]
 
     def _open(self, key: str) -> Any:
         """With a cache for one band of chunks, which can be thousands of rows tall."""
         h5py = self.h5py
-        array = h5py.h5d.open(self.handle.id, key.encode())
-        plist = array.get_create_plist()
-        filters = [plist.get_filter(index)[0] for index in range(plist.get_nfilters())]
-        if not filters:
-            return array
+        if key not in self._filtered:
+            return h5py.h5d.open(self.handle.id, key.encode())
+        grid, filters = self._filtered[key]
         if not all(map(h5py.h5z.filter_avail, filters)):
             require("hdf5plugin", "hdf5plugin", f"Reading {key!r} in {self.path}")
         if missing := [number for number in filters if not h5py.h5z.filter_avail(number)]:
             raise Refusal(f"needs HDF5 filter {missing[0]}, which h5py and hdf5plugin lack")
-        chunk = plist.get_chunk()
-        across = chunks_across(array.shape, chunk)
-        band_bytes = across * math.prod(chunk) * array.dtype.itemsize
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        access.set_chunk_cache(min(16 * across + 1, 1_000_003), min(band_bytes, CACHE_BYTES), 1)
-        del array  # an array that is open keeps the cache that it has
+        slots = min(16 * grid.across + 1, 1_000_003)
+        access.set_chunk_cache(slots, min(grid.band_bytes, CACHE_BYTES), 1)
         return h5py.h5d.open(self.handle.id, key.encode(), access)
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+    def _is_plain_gzip(self, key: str) -> bool:
+        """Whether each chunk is there, and inflates to the bytes of a NumPy array."""
+        if key not in self._filtered or key in self.partial:
+            return False
+        grid, filters = self._filtered[key]
+        return (
+            filters == [self.h5py.h5z.FILTER_DEFLATE]
+            and grid.dtype.kind in NUMERIC
+            and grid.band_bytes <= CACHE_BYTES
+            and self._array(key).id.get_type() == self.h5py.h5t.py_create(grid.dtype)
+        )
+
+    def _inflated(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
+        """h5py would inflate one chunk at a time, under its lock."""
+        stored, (grid, _) = self._array(key).id, self._filtered[key]
+
+        def inflate(corner: Shape) -> np.ndarray:
+            unfiltered, data = stored.read_direct_chunk(corner)
+            data = data if unfiltered else zlib.decompress(data, bufsize=grid.chunk_bytes)
+            return np.frombuffer(data, grid.dtype).reshape(grid.chunk)
+
+        return grid.bands(start, stop, inflate)
+
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         rows = len(self.columns.get(key) or self.constants[key])
         if stop - start == rows:
             stored = self._arrays.pop(key).id if key in self._arrays else self._open(key)
             whole = np.empty(stored.shape, stored.dtype)
             stored.read(self.h5py.h5s.ALL, self.h5py.h5s.ALL, whole)
-            return np.atleast_1d(whole)
+            return 0, np.atleast_1d(whole)
+        if self._is_plain_gzip(key):
+            return self._inflated(key, start, stop)
         array = self._array(key)
         if stop == rows:
             del self._arrays[key]
-        return array[start:stop]
+        return start, array[start:stop]
 
     def close(self) -> None:
+        super().close()
         self._arrays.clear()
         if self._handle is not None:
             self._handle.close()

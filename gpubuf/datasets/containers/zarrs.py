@@ -1,20 +1,26 @@
-"""Zarr groups of format 2, as a folder or a zip. They are listed here, and decoded by zarr."""
+"""Zarr groups of format 2, as a folder or a zip.
 
-import itertools
+Chunks go straight to zarr's codecs. Its arrays would decode them on a pool of threads, each of which
+keeps the memory that it used: 150 MB more for PushT.
+"""
+
 import json
-import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpubuf.datasets.containers.column import BandedFile
+from gpubuf.datasets.containers.chunks import ChunkGrid
+from gpubuf.datasets.containers.column import BandedFile, Shape
 from gpubuf.datasets.containers.errors import Refusal, blaming, check_nesting, require
 from gpubuf.datasets.containers.npz import check_sizes
 
-MARKS = (".zgroup", "zarr.json")  # the files that make a folder a group, in formats 2 and 3
+if TYPE_CHECKING:
+    from numcodecs.abc import Codec
+
+GROUP_MARKS = (".zgroup", "zarr.json")  # the files that make a folder a group, in formats 2 and 3
 MOST_BAND_BYTES = 1 << 30
 # Not whatever is registered: numcodecs also has a codec that unpickles.
 CODECS = {"blosc", "zstd", "zlib", "gzip", "bz2", "lzma", "lz4", "delta", "shuffle", "crc32"}
@@ -22,7 +28,15 @@ CODECS = {"blosc", "zstd", "zlib", "gzip", "bz2", "lzma", "lz4", "delta", "shuff
 
 def is_zipped_zarr(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
-        return any(PurePosixPath(name).name in MARKS for name in archive.namelist())
+        return any(PurePosixPath(name).name in GROUP_MARKS for name in archive.namelist())
+
+
+def allowed_codec(config: dict[str, Any]) -> "Codec":
+    import numcodecs
+
+    if config["id"] not in CODECS:
+        raise Refusal(f"uses the codec {config['id']!r}; gpubuf reads {sorted(CODECS)}")
+    return numcodecs.get_codec(config)
 
 
 def files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -42,77 +56,86 @@ def files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
 class Zarr(BandedFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.zarr = require("zarr", "zarr", f"Reading {path}")
+        require("zarr", "zarr", f"Reading {path}")  # which brings numcodecs
         self.headers: dict[str, dict[str, Any]] = {}
-        self.names: set[str] = set()  # of every file in the group
+        self.grids: dict[str, ChunkGrid] = {}
         self.root = ""  # a zip may hold the folders above the group
-        self._store: Any = None
-        self._arrays: dict[str, Any] = {}
-        if path.is_dir():
-            self.names = {file.relative_to(path).as_posix() for file in files_below(path, set())}
-            self._list(path)
-            return
-        with zipfile.ZipFile(path) as archive:
-            check_sizes(archive, path)
-            marks = (name for name in archive.namelist() if PurePosixPath(name).name in MARKS)
-            self.root = "".join(min(marks, key=len).rpartition("/")[:2])
-            self.names = {
-                n[len(self.root) :] for n in archive.namelist() if n.startswith(self.root)
-            }
-            self._list(zipfile.Path(archive, self.root))
+        self._archive: zipfile.ZipFile | None = None
+        try:
+            self.names = self._names()
+            self._list()
+        except BaseException:
+            self.close()
+            raise
 
-    def _list(self, group: Path | zipfile.Path) -> None:
+    def _names(self) -> set[str]:
+        """Of every file in the group."""
+        if self.path.is_dir():
+            return {f.relative_to(self.path).as_posix() for f in files_below(self.path, set())}
+        self._archive = zipfile.ZipFile(self.path)
+        check_sizes(self._archive, self.path)
+        names = self._archive.namelist()
+        marks = (name for name in names if PurePosixPath(name).name in GROUP_MARKS)
+        self.root = "".join(min(marks, key=len).rpartition("/")[:2])
+        return {name.removeprefix(self.root) for name in names if name.startswith(self.root)}
+
+    def _reader(self) -> Callable[[str], bytes]:
+        """A function from a name in the group to that file's bytes, which threads may share."""
+        if self.path.is_dir():
+            return lambda name: (self.path / name).read_bytes()
+        archive = self._archive = self._archive or zipfile.ZipFile(self.path)
+        return lambda name: archive.read(self.root + name)
+
+    def _list(self) -> None:
         if ".zgroup" not in self.names:
             raise Refusal("is in Zarr format 3; write it with zarr_format=2")
         for key in sorted(n.removesuffix("/.zarray") for n in self.names if n.endswith("/.zarray")):
             with blaming(f"{self.path}, {key!r}"):
                 check_nesting(key.count("/"))
-                header = self.headers[key] = json.loads((group / key / ".zarray").read_bytes())
-                shape, chunks, dtype = header["shape"], header["chunks"], header["dtype"]
+                header = self.headers[key] = json.loads(self._reader()(f"{key}/.zarray"))
+                shape, chunks, code = header["shape"], header["chunks"], header["dtype"]
                 if min(shape, default=0) < 0 or min(chunks, default=1) < 1:
                     raise ValueError(f"the shape {shape} or the chunks {chunks} are impossible")
-                self.declare(key, tuple(shape), np.dtype(dtype if isinstance(dtype, str) else "O"))
+                dtype = np.dtype(code if isinstance(code, str) else "O")
+                self.grids[key] = ChunkGrid(tuple(shape), tuple(chunks), dtype)
+                self.declare(key, tuple(shape), dtype)
+
+    def _chunk_name(self, key: str, corner: Shape) -> str:
+        index = (start // side for start, side in zip(corner, self.grids[key].chunk, strict=True))
+        return (self.headers[key].get("dimension_separator") or ".").join(map(str, index))
 
     def check_written(self, key: str, rows: np.ndarray) -> None:
-        """zarr reads a missing chunk as a fill value, and raises nothing."""
-        header = self.headers[key]
-        (height, *sides), separator = header["chunks"], header.get("dimension_separator") or "."
-        across = [-(-size // side) for size, side in zip(header["shape"][1:], sides, strict=True)]
-        band_bytes = math.prod([height, *sides, *across]) * self.columns[key].dtype.itemsize
-        if band_bytes > MOST_BAND_BYTES or math.prod(across) > len(self.names):
+        """To zarr a missing chunk is one of fill values, so a partial copy would go unnoticed."""
+        grid = self.grids[key]
+        if grid.band_bytes > MOST_BAND_BYTES or grid.across > len(self.names):
             raise Refusal(
                 f"declares chunks that it lacks, or over {MOST_BAND_BYTES:,} bytes of them"
             )
-        for index in itertools.product(np.unique(rows // height).tolist(), *map(range, across)):
-            if f"{key}/{(chunk := separator.join(map(str, index)))}" not in self.names:
+        for corner in grid.corners(np.unique(rows - rows % grid.height).tolist()):
+            if f"{key}/{(chunk := self._chunk_name(key, corner))}" not in self.names:
                 raise Refusal(
                     f"its chunk {chunk} is missing. If that held only the fill value, "
                     "write the array with write_empty_chunks=True"
                 )
 
-    def _array(self, key: str) -> Any:
-        if key not in self._arrays:
-            header = self.headers[key]
-            for codec in filter(None, [header["compressor"], *(header.get("filters") or ())]):
-                if codec["id"] not in CODECS:
-                    raise Refusal(f"uses the codec {codec['id']!r}; gpubuf reads {sorted(CODECS)}")
-            if self._store is None:
-                zipped = self.path.is_file()
-                self._store = (
-                    self.zarr.storage.ZipStore(self.path, mode="r") if zipped else self.path
-                )
-            self._arrays[key] = self.zarr.open_array(
-                self._store, path=self.root + key, mode="r", zarr_format=2
-            )
-        return self._arrays[key]
-
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
-        height = self.headers[key]["chunks"][0]
-        return start, self._array(key)[start : stop + -stop % height]
+        header, grid, read = self.headers[key], self.grids[key], self._reader()
+        configs = [header["compressor"], *reversed(header.get("filters") or ())]
+        codecs = [allowed_codec(config) for config in configs if config]
+
+        def decode(corner: Shape) -> np.ndarray:
+            if (name := f"{key}/{self._chunk_name(key, corner)}") not in self.names:
+                # Rewards may be sparse, and a chunk may lie between the rows that are wanted.
+                return np.full(grid.chunk, header.get("fill_value") or 0, grid.dtype)
+            data = read(name)
+            for codec in codecs:
+                data = codec.decode(data)
+            return np.frombuffer(data, grid.dtype).reshape(grid.chunk, order=header["order"])
+
+        return grid.bands(start, stop, decode)
 
     def close(self) -> None:
         super().close()
-        self._arrays.clear()
-        if hasattr(self._store, "close"):
-            self._store.close()
-        self._store = None
+        if self._archive is not None:
+            self._archive.close()
+            self._archive = None
