@@ -1,23 +1,29 @@
 """Pictures of an episode: a contact sheet or a GIF. Frames are uint8 `[T, H, W, C]`."""
 
+from __future__ import annotations
+
 import math
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpubuf.datasets.containers.errors import require
+from gpubuf.datasets.refusals import require
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 SMALLEST_SIDE = 128  # frames are enlarged by a whole factor until they reach this
 SHEET_FRAMES, SHEET_COLUMNS = 32, 8
 CAPTION, GAP = 14, 2  # pixels
 
 
-def pillow(module: str) -> Any:
+def pillow(module: str) -> ModuleType:
     return require(f"PIL.{module}", "pillow", "Writing pictures")
 
 
-def picture(frame: np.ndarray) -> Any:
+def picture(frame: np.ndarray) -> PIL.Image.Image:
     """One frame as an enlarged RGB image: its first three channels, or its first as grey."""
     channels = frame[..., :3] if frame.shape[-1] >= 3 else frame[..., :1].repeat(3, -1)
     scale = math.ceil(SMALLEST_SIDE / max(frame.shape[:2]))

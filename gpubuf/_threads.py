@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-Job = TypeVar("Job")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MOST_THREADS = 8
@@ -16,7 +16,7 @@ _thread = threading.local()
 
 
 def in_parallel(
-    job: Callable[[Job], object], items: Sequence[Job], *, enabled: bool = True
+    job: Callable[[Item], object], items: Sequence[Item], *, enabled: bool = True
 ) -> None:
     """Call `job` on every item. Threads suffice, as zlib and Pillow release the GIL.
 
@@ -41,7 +41,7 @@ def in_parallel(
             worker.result()
 
 
-def ahead(work: Callable[[Job], Result], jobs: Iterable[Job], threads: int) -> Iterator[Result]:
+def ahead(work: Callable[[Item], Result], jobs: Iterable[Item], threads: int) -> Iterator[Result]:
     """`map` on threads. Unlike an executor's own, it holds only as many jobs as it has threads."""
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from einops import rearrange
 
 from gpubuf import _preview as preview
 from gpubuf import checkpoint
@@ -21,8 +21,10 @@ from gpubuf._store.summary import counted, spread
 from gpubuf._threads import progress
 from gpubuf.buffer import Buffer, buffer_of
 from gpubuf.datasets import read
+from gpubuf.datasets.casting import as_numpy
 from gpubuf.datasets.dataset import Dataset
 from gpubuf.datasets.formats import FORMATS
+from gpubuf.datasets.frames import in_layout
 from gpubuf.fields import AnyField, Image
 from gpubuf_kernels.codec.archive import budget_for
 
@@ -31,7 +33,7 @@ TRIAL_BYTES = 64 << 20  # of frames compressed to measure the ratio
 
 
 @dataclass
-class Subject:
+class Inspected:
     """What `inspect` needs to know, whatever kind of file it came from."""
 
     kind: str
@@ -59,7 +61,7 @@ def episode_choice(words: Sequence[str]) -> Iterator[int] | str:
     return (n for s in spans if s for n in range(int(s[1]), int(s[2] or int(s[1]) + 1)))
 
 
-def open_dataset(args: argparse.Namespace) -> Subject:
+def open_dataset(args: argparse.Namespace) -> Inspected:
     dataset = Dataset(args.path, **reading_options(args))
     names = dataset.delivered
     fields = dataset.fields(names.values())
@@ -72,7 +74,7 @@ def open_dataset(args: argparse.Namespace) -> Subject:
         "other keys": ", ".join(others),
     }
     kind = "folder" if dataset.paths[0].is_dir() else "file"
-    return Subject(
+    return Inspected(
         f"{dataset.format}, {counted(len(dataset.paths), kind)}",
         {name: fields[name] for name in names},
         dataset.lengths,
@@ -81,7 +83,7 @@ def open_dataset(args: argparse.Namespace) -> Subject:
     )
 
 
-def open_checkpoint(path: Path) -> Subject:
+def open_checkpoint(path: Path) -> Inspected:
     """All ranks' envs, one after another. Nothing large is loaded."""
     ranks = len(checkpoint.Folder(path).shards())
     buffers = [
@@ -96,11 +98,10 @@ def open_checkpoint(path: Path) -> Subject:
 
     def episodes(keys: Sequence[str], chosen: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
         for buffer, index, _ in compress(spans, chosen):
-            steps = buffer.episode(index, keys).items()
-            yield {k: (v.float() if v.dtype is torch.bfloat16 else v).numpy() for k, v in steps}
+            yield {key: as_numpy(rows) for key, rows in buffer.episode(index, keys).items()}
 
     envs, capacity = sum(b.num_envs for b in buffers), sum(b.capacity for b in buffers)
-    return Subject(
+    return Inspected(
         f"gpubuf checkpoint, {counted(ranks, 'rank')}",
         buffers[0].fields,
         np.array([length for _, _, length in spans], int),
@@ -110,59 +111,60 @@ def open_checkpoint(path: Path) -> Subject:
     )
 
 
-def compression(subject: Subject) -> Iterator[tuple[str, str]]:
+def compression(inspected: Inspected) -> Iterator[tuple[str, str]]:
     """How far each image field compresses, tried on episodes from all over the data."""
-    steps, count = int(subject.lengths.sum()), len(subject.lengths)
-    for name, spec in subject.fields.items():
+    steps, count = int(inspected.lengths.sum()), len(inspected.lengths)
+    for name, spec in inspected.fields.items():
         if not isinstance(spec, Image):
             continue
         frames = max(1, min(steps, TRIAL_BYTES // spec.nbytes))
         chosen = np.arange(count) % -(-steps // frames) == 0
         roomy = replace(spec, store=None, max_bytes=2 * (frames + 500) * (spec.nbytes + 64))
         trial = Buffer({name: roomy}, frames, device="cpu")
-        for episode in subject.episodes([name], chosen):
+        for episode in inspected.episodes([name], chosen):
             trial.extend({name: episode[name][: frames - len(trial)]}, env=0)
             if len(trial) == frames:
                 break
         ratio = trial.compression_ratio(name)
-        budget = budget_for(spec.planar_shape, subject.envs, max(steps, subject.envs), ratio)
+        budget = budget_for(spec.planar_shape, inspected.envs, max(steps, inspected.envs), ratio)
         measured = f"{name}: {ratio:.1f} times on {len(trial):,} frames"
         yield "compression", f"{measured}; these steps need max_bytes of about {size_text(budget)}"
 
 
-def outcomes(subject: Subject) -> Iterator[tuple[str, str]]:
+def outcomes(inspected: Inspected) -> Iterator[tuple[str, str]]:
     """The lines that need every episode's rewards and flags to be read."""
-    keys = [key for key in ("reward", "terminated") if key in subject.fields]
+    keys = [key for key in ("reward", "terminated") if key in inspected.fields]
     returns, terminated = [], 0
-    with progress("reading", len(subject.lengths), "episode") as bar:
-        for episode in subject.episodes(keys, np.ones(len(subject.lengths), bool)):
+    with progress("reading", len(inspected.lengths), "episode") as bar:
+        for episode in inspected.episodes(keys, np.ones(len(inspected.lengths), bool)):
             if "reward" in episode:
                 returns.append(episode["reward"].sum(0, dtype=float).reshape(-1))
             terminated += bool(np.any(episode.get("terminated", False)))
             bar.update()
-    yield "episodes", f"{len(subject.lengths):,}, of which {terminated:,} reach a termination"
-    yield "lengths", spread(subject.lengths)
+    yield "episodes", f"{len(inspected.lengths):,}, of which {terminated:,} reach a termination"
+    yield "lengths", spread(inspected.lengths)
     if not returns:
         yield "returns", "none: there is no reward"
-    for index, values in enumerate(np.transpose(returns)):
+        return
+    for index, values in enumerate(rearrange(returns, "episode reward -> reward episode")):
         yield "returns" + f"[{index}]" * (len(returns[0]) > 1), spread(values)
 
 
-def report(subject: Subject) -> Iterator[str]:
-    steps = int(subject.lengths.sum())
-    step_bytes = sum(spec.nbytes for spec in subject.fields.values())
+def report(inspected: Inspected) -> Iterator[str]:
+    steps = int(inspected.lengths.sum())
+    step_bytes = sum(spec.nbytes for spec in inspected.fields.values())
     lines = [
-        ("format", subject.kind),
+        ("format", inspected.kind),
         ("steps", f"{steps:,}"),
-        *(outcomes(subject) if steps else ()),
+        *(outcomes(inspected) if steps else ()),
         ("memory", f"{size_text(steps * step_bytes)}, at {step_bytes:,} bytes a step uncompressed"),
-        *(compression(subject) if steps else ()),
-        *subject.notes.items(),
+        *(compression(inspected) if steps else ()),
+        *inspected.notes.items(),
     ]
     yield from aligned(lines)
     yield ""
     rows = [("field", "dtype", "shape", "memory")]
-    for name, spec in subject.fields.items():
+    for name, spec in inspected.fields.items():
         shape = f"{spec.shape}" + (f" {spec.layout} image" if isinstance(spec, Image) else "")
         if isinstance(spec, Image) and spec.max_bytes:
             shape += f", stored compressed in {size_text(spec.max_bytes)}"
@@ -185,20 +187,20 @@ def printable(text: object) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def draw(subject: Subject, args: argparse.Namespace) -> Iterator[str]:
-    images = {name: spec for name, spec in subject.fields.items() if isinstance(spec, Image)}
+def write_pictures(inspected: Inspected, args: argparse.Namespace) -> Iterator[str]:
+    images = {name: spec for name, spec in inspected.fields.items() if isinstance(spec, Image)}
     if not images:
         raise ValueError("there is no image field to draw")
     name = args.image or next(iter(images))
     if name not in images:
         raise ValueError(f"--image must be one of {list(images)}, not {name!r}")
-    count = len(subject.lengths)
+    count = len(inspected.lengths)
     if not -count <= args.episode < count:
         raise ValueError(f"--episode must be from 0 to {count - 1}, not {args.episode}")
     index = args.episode % count
-    keys = [key for key in (name, "reward") if key in subject.fields]
-    (episode,) = subject.episodes(keys, np.arange(count) == index)
-    frames = np.moveaxis(episode[name], 1 + images[name].layout.index("C"), -1)
+    keys = [key for key in (name, "reward") if key in inspected.fields]
+    (episode,) = inspected.episodes(keys, np.arange(count) == index)
+    frames = in_layout(episode[name], images[name].layout, "HWC")
     if args.sheet:
         preview.write_sheet(args.sheet.expanduser(), frames, episode.get("reward"))
     if args.gif:
@@ -212,10 +214,10 @@ def inspect(args: argparse.Namespace) -> None:
         raise ValueError(f"--fps must be above 0 and at most {FASTEST_GIF}, not {args.fps}")
     saved = len(args.path) == 1 and checkpoint.is_checkpoint(args.path[0])
     saved = saved and all(value is None for value in reading_options(args).values())
-    subject = open_checkpoint(args.path[0]) if saved else open_dataset(args)
-    print(*report(subject), sep="\n")
+    inspected = open_checkpoint(args.path[0]) if saved else open_dataset(args)
+    print(*report(inspected), sep="\n")
     if args.sheet or args.gif:
-        print("", *draw(subject, args), sep="\n")
+        print("", *write_pictures(inspected, args), sep="\n")
 
 
 def convert(args: argparse.Namespace) -> None:

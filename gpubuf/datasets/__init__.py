@@ -6,8 +6,17 @@ Data passes through three layers:
 - `formats` say what one program's columns mean, as runs of episodes.
 - `align` turns a run's rows into gpubuf's steps, in the same way for every format.
 
-`sources` picks the container and the format, `dataset` streams the chosen episodes in blocks, and
-`reading` has the two public functions.
+`formats/maniskill.py` is the shortest example of a format. Imports only point down this list:
+
+    reading                       the two public functions
+    dataset                       a scanned source, with its fields and steps
+    sources, blocks, naming       finding the files; streaming steps; `keys=` and `rename=`
+    formats, choosing             one module for each program's files; `episodes=` and `shard=`
+    fitting                       `like=` and `fill=`
+    align, frames                 rows to steps; `images=` and `size=`
+    containers                    one module for each kind of file
+    casting                       changes of dtype
+    refusals                      limits, and errors that name their file
 """
 
 from gpubuf.datasets.reading import read, read_episodes

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpubuf.datasets.containers.column import Column, Columns, Read
+from gpubuf.datasets.containers.column import Column, Columns, Layout, RowCopy
 from gpubuf.fields import AnyField
 
 Steps = dict[str, np.ndarray]
@@ -39,7 +39,7 @@ class Run:
     backwards: bool = False  # each episode is stored last step first
     # Each episode's first row and the arrays' length, unless the episodes fill them end to end.
     within: tuple[np.ndarray, int] | None = None
-    layout: Literal["HWC", "CHW"] = "HWC"  # of frames whose shape leaves it open
+    layout: Layout = "HWC"  # of frames whose shape leaves it open
     declared: Mapping[str, AnyField] = field(default_factory=dict)  # fields that need no guess
     left_out: Mapping[str, str] = field(default_factory=dict)  # unreadable observations, and why
     splits: Collection[str] = ()  # those that its episodes belong to
@@ -64,7 +64,7 @@ class Run:
         if self.final in ("row", "successor"):
             return np.ones(len(self.lengths), bool)
         last_rows = self.starts + self.lengths - 1
-        terminated, truncated = (at(f, last_rows) for f in (self.terminated, self.truncated))
+        terminated, truncated = (flags_at(f, last_rows) for f in (self.terminated, self.truncated))
         # After a termination a lost observation is the last one again: nothing bootstraps from it.
         return terminated if self.final == "lost" else ~(terminated | truncated)
 
@@ -82,7 +82,7 @@ class Unopened(NamedTuple):
     number: int | None = None  # by default, its place among the episodes
 
 
-def at(flags: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+def flags_at(flags: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
     return np.zeros(len(rows), bool) if flags is None else flags[rows]
 
 
@@ -92,8 +92,8 @@ def align(
     times: np.ndarray,
     out: Steps,
     prepare: Callable[[str, Column], Column],
-) -> Iterator[list[Read]]:
-    """Write the flags of some steps, and plan the reads of each other field.
+) -> Iterator[list[RowCopy]]:
+    """Write the flags of some steps, and plan the copies of each other field.
 
     Args:
         episodes, times: `[steps]`, each step's episode in the run and its place in that episode.
@@ -112,8 +112,8 @@ def align(
         return rows[acted] + (name in run.late)
 
     out["is_first"][:], out["is_last"][:] = times == 0, left == 0
-    out["terminated"][acted] = at(run.terminated, result_rows("terminated"))
-    out["truncated"][acted] = at(run.truncated, result_rows("truncated"))
+    out["terminated"][acted] = flags_at(run.terminated, result_rows("terminated"))
+    out["truncated"][acted] = flags_at(run.truncated, result_rows("truncated"))
     # An episode that stops without terminating was cut short, whether or not the file says so.
     out["truncated"] |= (left == closing) & ~out["terminated"]
 
@@ -123,14 +123,14 @@ def align(
         column = prepare(name, run.columns[name])
         if name in run.successors:
             finals = np.flatnonzero(is_final)
-            yield list(column.reads(rows[acted], array, acted))
-            yield list(prepare(name, run.successors[name]).reads(rows[finals], array, finals))
+            yield list(column.copies(rows[acted], array, acted))
+            yield list(prepare(name, run.successors[name]).copies(rows[finals], array, finals))
         elif name in run.observations:
-            yield list(column.reads(rows, array, every))
+            yield list(column.copies(rows, array, every))
         elif name in run.results or name in run.late or not has_final_row(run, column):
-            yield list(column.reads(result_rows(name), array, acted))
+            yield list(column.copies(result_rows(name), array, acted))
         else:
-            yield list(column.reads(rows + times - held, array, every))
+            yield list(column.copies(rows + times - held, array, every))
 
 
 def has_final_row(run: Run, extra: Column) -> bool:

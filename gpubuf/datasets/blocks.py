@@ -9,11 +9,11 @@ import numpy as np
 from gpubuf.datasets.align import Steps, align
 from gpubuf.datasets.casting import host_dtype
 from gpubuf.datasets.choosing import Choice
-from gpubuf.datasets.containers.column import Column, File, finish, run_reads
+from gpubuf.datasets.containers.column import Column, File, run_copies, verify_and_close
 from gpubuf.datasets.frames import as_frames
 from gpubuf.fields import AnyField, Image
 
-BLOCK_BYTES = 32 << 20
+STEP_BLOCK_BYTES = 32 << 20
 STEP_OVERHEAD = 96  # bytes of indices that aligning a step can take
 
 
@@ -24,7 +24,7 @@ class Blocks:
         self.choice, self.fields = choice, fields
         self.edges = np.concatenate([[0], choice.steps.cumsum()])  # of the episodes
         step_bytes = sum(field.nbytes for field in fields.values()) + STEP_OVERHEAD
-        self.most_steps = max(1, BLOCK_BYTES // step_bytes)
+        self.most_steps = max(1, STEP_BLOCK_BYTES // step_bytes)
         self._open: set[File] = set()
 
     def anywhere(self, start: int, stop: int) -> list[range]:
@@ -59,18 +59,18 @@ class Blocks:
         numbers = np.arange(block.start, block.stop)
         episodes = self.edges.searchsorted(numbers, "right") - 1
         times, runs = numbers - self.edges[episodes], self.choice.run[episodes]
-        reads, unfinished = [], set()
+        copies, unfinished = [], set()
         for low, high in pairwise([0, *(np.flatnonzero(np.diff(runs)) + 1), len(block)]):
             run, out = self.choice.runs[runs[low]], {k: v[low:high] for k, v in steps.items()}
             indices = self.choice.episode[episodes[low:high]]
             planned = list(align(run, indices, times[low:high], out, self._prepare))
-            reads += [read for column in planned for read in column]
+            copies += [copy for column in planned for copy in column]
             # The next block goes on where each column stops, and a compressed file cannot jump.
             unfinished = {column[-1].segment.file for column in planned if column and not last}
-        for file in self._open - {read.segment.file for read in reads}:
-            finish(file)
+        for file in self._open - {copy.segment.file for copy in copies}:
+            verify_and_close(file)
         self._open = unfinished
-        run_reads(reads, keep_open=unfinished)
+        run_copies(copies, keep_open=unfinished)
 
     def read(self, blocks: Sequence[range]) -> Generator[Steps, None, None]:
         """Each block as arrays `[steps, ...]`. Drop one before asking for the next."""

@@ -2,8 +2,11 @@
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from gpubuf.datasets.containers.errors import Refusal
+from gpubuf.datasets.refusals import Refusal
+
+Values = ArrayLike | torch.Tensor  # what users may give where an array is wanted
 
 
 def host_dtype(dtype: torch.dtype) -> np.dtype:
@@ -11,7 +14,7 @@ def host_dtype(dtype: torch.dtype) -> np.dtype:
     return torch.empty(0, dtype=torch.float32 if dtype is torch.bfloat16 else dtype).numpy().dtype
 
 
-def as_numpy(value: object) -> np.ndarray:
+def as_numpy(value: Values) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype is torch.bfloat16 else value).detach().cpu()
     return np.asarray(value)

@@ -10,7 +10,7 @@ from gpubuf import _arguments as arguments
 from gpubuf._threads import progress
 from gpubuf.datasets.align import Run, Unopened
 
-Episodes = Iterable[int] | str | None
+EpisodeNumbers = Iterable[int] | str | None
 
 
 class Choice(NamedTuple):
@@ -52,7 +52,10 @@ def in_split(where: str, entries: Sequence[Run | Unopened], name: str) -> np.nda
 
 
 def choose(
-    where: str, entries: Sequence[Run | Unopened], episodes: Episodes, shard: tuple[int, int] | None
+    where: str,
+    entries: Sequence[Run | Unopened],
+    episodes: EpisodeNumbers,
+    shard: tuple[int, int] | None,
 ) -> Choice:
     rank, world_size = map(operator.index, (0, 1) if shard is None else shard)
     if not 0 <= rank < world_size:

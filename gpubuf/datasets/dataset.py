@@ -1,10 +1,9 @@
 """A scanned source: its chosen episodes, their fields, and their steps."""
 
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,19 +12,19 @@ from gpubuf import _arguments as arguments
 from gpubuf.datasets import frames
 from gpubuf.datasets.align import FLAGS, Steps
 from gpubuf.datasets.blocks import Blocks
-from gpubuf.datasets.casting import as_numpy, exactly
-from gpubuf.datasets.choosing import Choice, Episodes, choose, splits_of
+from gpubuf.datasets.casting import Values, as_numpy, exactly
+from gpubuf.datasets.choosing import Choice, EpisodeNumbers, choose, splits_of
 from gpubuf.datasets.containers.column import NUMERIC, Column, common_type
-from gpubuf.datasets.containers.errors import blaming
 from gpubuf.datasets.formats.table import checked_column, plain_field
 from gpubuf.datasets.naming import Names
+from gpubuf.datasets.refusals import blaming
 from gpubuf.datasets.sources import Source, scanning
 from gpubuf.fields import AnyField, Field, Image
 
-Relabel = Callable[[Steps], Any]
+Relabel = Callable[[Steps], Values]
 
 
-def checked_size(size: Any) -> frames.Size:
+def checked_size(size: Sequence[int]) -> frames.FrameSize:
     if np.shape(size) != (2,):
         raise ValueError(f"size must be (height, width), not {size!r}")
     height, width = (arguments.integer("each of size", side, 1, 1 << 14) for side in size)
@@ -40,11 +39,11 @@ class Dataset:
         source: Source,
         *,
         format: str | None = None,
-        episodes: Episodes = None,
+        episodes: EpisodeNumbers = None,
         keys: Collection[str] | None = None,
         rename: Mapping[str, str] | None = None,
         images: Collection[str] | None = None,
-        size: frames.Size | None = None,
+        size: frames.FrameSize | None = None,
         relabel: Relabel | None = None,
         shard: tuple[int, int] | None = None,
     ) -> None:

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from gpubuf.datasets.casting import as_numpy, exactly, host_dtype
+from gpubuf.datasets.casting import Values, as_numpy, exactly, host_dtype
 from gpubuf.datasets.containers.column import NUMERIC
-from gpubuf.datasets.containers.errors import Refusal, blaming
-from gpubuf.datasets.frames import not_bytes
+from gpubuf.datasets.frames import in_layout, not_bytes
+from gpubuf.datasets.refusals import Refusal, blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField, Field, Image, squeezed
 
@@ -27,13 +26,15 @@ def fitter(
     where: str, name: str, found: AnyField, wanted: AnyField
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A function from `[N, *found.shape]` to what `wanted` takes. Refuses what cannot fit."""
-    axes = list(range(len(found.shape)))
-    if isinstance(wanted, Image):
-        if found.dtype is not torch.uint8:
-            raise not_bytes(where, name, host_dtype(found.dtype))
-        if isinstance(found, Image):
-            axes = [found.layout.index(axis) for axis in wanted.layout]
-    shape = tuple(found.shape[axis] for axis in axes)
+    if isinstance(wanted, Image) and found.dtype is not torch.uint8:
+        raise not_bytes(where, name, host_dtype(found.dtype))
+
+    def laid_out(values: np.ndarray) -> np.ndarray:
+        if isinstance(found, Image) and isinstance(wanted, Image):
+            return in_layout(values, found.layout, wanted.layout)
+        return values
+
+    shape = laid_out(np.empty((0, *found.shape))).shape[1:]
     if squeezed(shape) != squeezed(wanted.shape):
         raise FormatError(
             f"{where}: {name!r} has steps of shape {shape}, but the buffer's have {wanted.shape}"
@@ -41,14 +42,13 @@ def fitter(
         )
 
     def fit(values: np.ndarray) -> np.ndarray:
-        values = values.transpose(0, *(axis + 1 for axis in axes))
         with blaming(f"{where}, {name!r}"):
-            return exactly(values.reshape(len(values), *wanted.shape), wanted.dtype)
+            return exactly(laid_out(values).reshape(len(values), *wanted.shape), wanted.dtype)
 
     return fit
 
 
-def constant(name: str, value: Any, field: AnyField | None) -> tuple[np.ndarray, AnyField]:
+def filler(name: str, value: Values, field: AnyField | None) -> tuple[np.ndarray, AnyField]:
     """A value of `fill` as one step of its field. Without a field, one is made to fit."""
     array = as_numpy(value)
     if array.dtype.kind not in NUMERIC:

@@ -3,20 +3,19 @@
 import re
 from dataclasses import replace
 from functools import cache, partial
-from typing import Literal
 
 import numpy as np
 import torch
+from einops import rearrange
 
 from gpubuf.datasets.casting import exactly
-from gpubuf.datasets.containers.column import Column, Shape
-from gpubuf.datasets.containers.errors import Refusal
+from gpubuf.datasets.containers.column import Column, Layout, Shape
 from gpubuf.datasets.containers.video import Video
+from gpubuf.datasets.refusals import Refusal
 from gpubuf.errors import FormatError
 from gpubuf.fields import Image, squeezed
 
-Layout = Literal["HWC", "CHW"]
-Size = tuple[int, int]
+FrameSize = tuple[int, int]
 
 COLOUR_NAME = re.compile(r"obs|.*(image|img|rgb|pixels)[^/]*")
 GEOMETRY_NAME = re.compile(r"depth|distance|normal|position|flow|xyz|point")
@@ -64,9 +63,14 @@ def not_bytes(where: str, name: str, dtype: object) -> FormatError:
     )
 
 
-def resized(image: Image, size: Size) -> Image:
+def resized(image: Image, size: FrameSize) -> Image:
     channels = image.planar_shape[0]
     return replace(image, shape=(*size, channels) if image.layout == "HWC" else (channels, *size))
+
+
+def in_layout(frames: np.ndarray, old: Layout, new: Layout) -> np.ndarray:
+    """A view of `[N, ...]` with its axes in another order."""
+    return rearrange(frames, f"N {' '.join(old)} -> N {' '.join(new)}")
 
 
 def as_frames(column: Column, image: Image) -> Column:
@@ -98,8 +102,8 @@ def average_areas(frames: np.ndarray, image: Image) -> np.ndarray:
 
     torch's own "area" mode counts a pixel in full however little of it is covered.
     """
-    planar = frames if image.layout == "CHW" else frames.transpose(0, 3, 1, 2)
+    planar = in_layout(frames, image.layout, "CHW")
     values = torch.from_numpy(planar.astype(np.float32, order="C"))
     rows, columns = map(overlaps, planar.shape[2:], image.planar_shape[1:])
     planar = (rows @ (values @ columns.T)).round().byte().numpy()
-    return planar if image.layout == "CHW" else planar.transpose(0, 2, 3, 1)
+    return in_layout(planar, "CHW", image.layout)

@@ -12,26 +12,29 @@ from gpubuf import _arguments as arguments
 from gpubuf._threads import progress
 from gpubuf.buffer import Buffer
 from gpubuf.datasets.align import Steps
-from gpubuf.datasets.choosing import Episodes
+from gpubuf.datasets.casting import Values
+from gpubuf.datasets.choosing import EpisodeNumbers
 from gpubuf.datasets.containers.column import slices
 from gpubuf.datasets.dataset import Dataset, Relabel
-from gpubuf.datasets.fitting import constant, field_like, fitter
+from gpubuf.datasets.fitting import field_like, filler, fitter
 from gpubuf.datasets.sources import Source
 from gpubuf.errors import FormatError
 from gpubuf.fields import Field, Image, Store
 
-Options = ParamSpec("Options")
-Result = TypeVar("Result")
+ReaderOptions = ParamSpec("ReaderOptions")
+ReaderResult = TypeVar("ReaderResult")
 
 HALVES_SKIPPED = {"start": 0, "middle": 1, "end": 2}
 EXTEND_BYTES = 16 << 20  # bounds the copies that casting and staging make
 
 
-def also_as_path(function: Callable[Options, Result]) -> Callable[Options, Result]:
+def also_as_path(
+    function: Callable[ReaderOptions, ReaderResult],
+) -> Callable[ReaderOptions, ReaderResult]:
     """Release 0.1 called the first argument `path`, and programs may pass it by that name."""
 
     @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Result:
+    def call(*args: Any, **options: Any) -> ReaderResult:
         return function(*args, *([options.pop("path")] if "path" in options else []), **options)
 
     return call
@@ -42,7 +45,7 @@ def read_episodes(
     source: Source,
     *,
     format: str | None = None,
-    episodes: Episodes = None,
+    episodes: EpisodeNumbers = None,
     keys: Collection[str] | None = None,
     rename: Mapping[str, str] | None = None,
     images: Collection[str] | None = None,
@@ -120,13 +123,13 @@ def read(
     source: Source,
     *,
     like: Buffer | None = None,
-    fill: Mapping[str, Any] | None = None,
+    fill: Mapping[str, Values] | None = None,
     device: torch.device | str | None = None,
     store: Store = "device",
     max_steps: int | None = None,
     take: str = "start",
     format: str | None = None,
-    episodes: Episodes = None,
+    episodes: EpisodeNumbers = None,
     keys: Collection[str] | None = None,
     rename: Mapping[str, str] | None = None,
     images: Collection[str] | None = None,
@@ -173,7 +176,7 @@ def read(
         field = Field() if relabel and key == "reward" else found[key]
         fitters[name] = fitter(dataset.where, name, field, fields.setdefault(name, field))
     for name in [name for name in fill if name not in names]:
-        constants[name], fields[name] = constant(name, fill[name], fields.get(name))
+        constants[name], fields[name] = filler(name, fill[name], fields.get(name))
 
     start, stop = kept_steps(dataset, max_steps, take)
     buffer = Buffer(fields, stop - start, device=device, store=store)

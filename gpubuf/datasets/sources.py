@@ -10,23 +10,25 @@ from typing import Any, NamedTuple
 
 from gpubuf._threads import progress
 from gpubuf.buffer import Buffer
+from gpubuf.checkpoint import is_checkpoint
 from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers import zarrs
 from gpubuf.datasets.containers.arrow import Arrow
-from gpubuf.datasets.containers.buffers import Stored, is_checkpoint, load_checkpoint
+from gpubuf.datasets.containers.buffers import Stored, load_checkpoint
 from gpubuf.datasets.containers.column import File
-from gpubuf.datasets.containers.errors import Refusal, blaming
 from gpubuf.datasets.containers.hdf5 import Hdf5
 from gpubuf.datasets.containers.npz import Npz
 from gpubuf.datasets.containers.pickles import OPENERS, Pickle
+from gpubuf.datasets.containers.spool import NestedSteps
 from gpubuf.datasets.formats import FORMATS, dreamerv3, native, recognise
 from gpubuf.datasets.formats.lerobot_meta import INFO, LeRobotFolder
+from gpubuf.datasets.refusals import Refusal, blaming
 from gpubuf.errors import FormatError
 
 PathLike = str | os.PathLike[str]
-Source = PathLike | Iterable[PathLike] | Buffer | Iterable[Mapping[str, Any]]
+Source = PathLike | Iterable[PathLike] | Buffer | Iterable[NestedSteps]
 
-SIGNATURES: dict[tuple[bytes, ...], type[File]] = {
+CONTAINER_SIGNATURES: dict[tuple[bytes, ...], type[File]] = {
     (b"PK",): Npz,
     (b"\x89HDF",): Hdf5,
     (b"ARROW1", b"PAR1"): Arrow,
@@ -57,7 +59,7 @@ def folder_container(folder: Path) -> type[File] | None:
     return zarrs.Zarr if any((folder / mark).is_file() for mark in zarrs.GROUP_MARKS) else None
 
 
-def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def data_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """The data files in and below a folder. Hidden files and those of other kinds are strays."""
     if (real := folder.resolve()) in seen:  # links can form a loop
         return
@@ -71,7 +73,7 @@ def walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         if entry.name.startswith("."):
             continue
         if entry.is_dir():
-            yield from walk(entry, seen)
+            yield from data_files(entry, seen)
         elif DATA_FILE.fullmatch(entry.name):
             yield entry
 
@@ -94,7 +96,9 @@ def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
         path = Path(given).expanduser().absolute()
         if not path.exists():
             raise FileNotFoundError(f"{path}: no such file or folder")
-        found = list(walk(path, set())) if path.is_dir() and not is_checkpoint(path) else [path]
+        found = (
+            list(data_files(path, set())) if path.is_dir() and not is_checkpoint(path) else [path]
+        )
         if not found:
             raise FormatError(f"{path}: holds no {KINDS} files")
         files += found
@@ -115,7 +119,7 @@ def open_file(path: Path) -> File:
             raise Refusal("is empty")
         if head.startswith(b"PK") and path.suffix != ".npz" and zarrs.is_zipped_zarr(path):
             return zarrs.Zarr(path)
-        for signatures, container in SIGNATURES.items():
+        for signatures, container in CONTAINER_SIGNATURES.items():
             if head.startswith(signatures):
                 return container(path)
         if path.suffix.lower() in (".h5", ".hdf5"):  # its signature may follow a user block

@@ -11,27 +11,46 @@ import numpy as np
 import pytest
 import torch
 
-import dataset_fixtures as fx
-from dataset_fixtures import assert_episodes, expected, refused, rollouts
+from dataset_lerobot import robot_episodes, write_lerobot
+from dataset_truth import assert_episodes, before, expected, joined, refused, rollouts, without
+from dataset_writers import (
+    WRITERS,
+    dreamerv3_stream,
+    save_hdf5,
+    timesteps,
+    transitions,
+    write_d4rl,
+    write_dreamer,
+    write_exorl,
+    write_groups,
+    write_libero,
+    write_macaw,
+    write_maniskill,
+    write_minari,
+    write_ogbench,
+    write_storm,
+    write_vd4rl,
+    write_zarr,
+)
 from gpubuf import Field, FormatError, read
 from gpubuf.datasets import read_episodes
 from gpubuf.datasets.sources import find_files
 
-ALL = {name: write for name, (_, write) in fx.WRITERS.items()} | {
-    "storm": fx.write_storm,
-    "storm-5": lambda folder, episodes: fx.write_storm(folder, episodes, 5),
-    "ogbench": fx.write_ogbench,
-    "libero": fx.write_libero,
+ALL = {name: write for name, (_, write) in WRITERS.items()} | {
+    "storm": write_storm,
+    "storm-5": lambda folder, episodes: write_storm(folder, episodes, 5),
+    "ogbench": write_ogbench,
+    "libero": write_libero,
 }
 FOLDERS = {
-    "zarr": fx.write_zarr,
-    "lerobot-v2": lambda folder, _: fx.write_lerobot(folder, fx.robot_episodes((3, 2)), "v2.1"),
-    "lerobot-v3": lambda folder, _: fx.write_lerobot(folder, fx.robot_episodes((3, 2))),
+    "zarr": write_zarr,
+    "lerobot-v2": lambda folder, _: write_lerobot(folder, robot_episodes((3, 2)), "v2.1"),
+    "lerobot-v3": lambda folder, _: write_lerobot(folder, robot_episodes((3, 2))),
 }
 
 
 def flat(truth):
-    return fx.joined(map(fx.transitions, truth))
+    return joined(map(transitions, truth))
 
 
 def test_ordinary_variation(tmp_path, monkeypatch):
@@ -42,7 +61,7 @@ def test_ordinary_variation(tmp_path, monkeypatch):
     arrays["rewards"] = arrays["rewards"].astype(">f8")[:, None]
     arrays["terminals"] = arrays["terminals"].astype(float)[:, None]
     arrays["timeouts"] = arrays["timeouts"].astype(np.int32)
-    fx.save_hdf5(folder / "Démo.H5", arrays | {"weights": np.ones((3, 3)), "version": 2})
+    save_hdf5(folder / "Démo.H5", arrays | {"weights": np.ones((3, 3)), "version": 2})
     for stray in (".DS_Store", "._Démo.H5", "README.md", ".cache/old.npz"):
         (folder / stray).write_text("stray")
     (folder / "loop").symlink_to(folder)
@@ -52,16 +71,16 @@ def test_ordinary_variation(tmp_path, monkeypatch):
 
 def test_npz_that_is_uncompressed_or_column_major(tmp_path):
     (truth,) = rollouts((6,))
-    arrays = {key: np.asfortranarray(values) for key, values in fx.timesteps(truth).items()}
+    arrays = {key: np.asfortranarray(values) for key, values in timesteps(truth).items()}
     np.savez(tmp_path / "episode_0_6.npz", **arrays, seed=3, notes={"a": 1})
     assert_episodes(read_episodes(tmp_path), [expected(truth)])
 
 
 def test_files_of_different_float_widths_share_the_wider(tmp_path):
     def extra(r):
-        return {"action": fx.before(r.action).astype(float if len(r) == 7 else np.float32)}
+        return {"action": before(r.action).astype(float if len(r) == 7 else np.float32)}
 
-    episodes = read_episodes(fx.write_exorl(tmp_path, rollouts(), extra=extra))
+    episodes = read_episodes(write_exorl(tmp_path, rollouts(), extra=extra))
     assert [episode["action"].dtype for episode in episodes] == [np.float64] * 4
 
 
@@ -77,7 +96,7 @@ def test_missing_empty_unknown_and_mixed(tmp_path):
     refused(tmp_path, r"a.npz: unknown format.*weights")
     refused(tmp_path, "a.npz: has no 'action'", format="exorl")
     (tmp_path / "a.npz").unlink()
-    fx.write_d4rl(fx.write_exorl(tmp_path, rollouts()), rollouts())
+    write_d4rl(write_exorl(tmp_path, rollouts()), rollouts())
     refused(tmp_path, r"mixed formats: .*npz is exorl, but .*hopper.hdf5 is d4rl")
 
 
@@ -91,17 +110,17 @@ def test_missing_empty_unknown_and_mixed(tmp_path):
         (lambda a: a | {"terminals": a["rewards"]}, "'terminals' should hold only 0 and 1"),
         (lambda a: a | {"timeouts": a["actions"]}, "'timeouts' has rows of"),
         (lambda a: a | {"episode_terminals": a["terminals"]}, "d3rlpy"),
-        (lambda a: fx.without(a, "observations"), "has no 'observations'"),
+        (lambda a: without(a, "observations"), "has no 'observations'"),
     ],
 )
 def test_flawed_arrays(tmp_path, change, cause):
-    refused(fx.save_hdf5(tmp_path / "a.hdf5", change(flat(rollouts()))), f"a.hdf5: .*{cause}")
+    refused(save_hdf5(tmp_path / "a.hdf5", change(flat(rollouts()))), f"a.hdf5: .*{cause}")
 
 
 @pytest.mark.parametrize(
     ("write", "key"),
-    [(fx.write_vd4rl, "observation"), (fx.write_maniskill, "traj_1/obs"),
-     (fx.write_minari, "episode_1/observations"), (fx.write_macaw, "next_obs")],
+    [(write_vd4rl, "observation"), (write_maniskill, "traj_1/obs"),
+     (write_minari, "episode_1/observations"), (write_macaw, "next_obs")],
 )  # fmt: skip
 def test_one_row_missing(tmp_path, write, key):
     path = find_files(write(tmp_path, rollouts()))[0]
@@ -116,9 +135,7 @@ def test_one_row_missing(tmp_path, write, key):
      ({"physics": np.ones((8, 4))}, "_0_5.npz: has no 'physics'")],
 )  # fmt: skip
 def test_files_that_disagree(tmp_path, change, cause):
-    refused(
-        fx.write_exorl(tmp_path, rollouts(), extra=lambda r: change if len(r) == 7 else {}), cause
-    )
+    refused(write_exorl(tmp_path, rollouts(), extra=lambda r: change if len(r) == 7 else {}), cause)
 
 
 @pytest.mark.parametrize("name", ["storm", "exorl", "vd4rl", "dreamer-v2", "dreamerv3", "ogbench"])
@@ -132,7 +149,7 @@ def test_float_pixels(tmp_path, name):
 def test_minari_with_an_episode_missing(tmp_path):
     for form in ("hdf5", "arrow"):
         (tmp_path / form).mkdir()
-        fx.write_minari(tmp_path / form, rollouts(), form)
+        write_minari(tmp_path / form, rollouts(), form)
     shutil.rmtree(tmp_path / "arrow/data/2")
     refused(tmp_path / "arrow", "data/2: has 0 data files")
     with h5py.File(tmp_path / "hdf5/data/main_data.hdf5", "a") as file:
@@ -141,20 +158,20 @@ def test_minari_with_an_episode_missing(tmp_path):
 
 
 def test_dreamerv3_links_in_a_loop(tmp_path):
-    np.savez(tmp_path / "20260101T000000F1-a-a-21.npz", **fx.dreamerv3_stream(rollouts()))
+    np.savez(tmp_path / "20260101T000000F1-a-a-21.npz", **dreamerv3_stream(rollouts()))
     refused(tmp_path, "form a loop")
 
 
 def test_weak_signs_name_no_format(tmp_path):
     truth = rollouts()
-    np.savez(tmp_path / "a.npz", **fx.without(flat(truth), "timeouts"))
+    np.savez(tmp_path / "a.npz", **without(flat(truth), "timeouts"))
     refused(tmp_path, "unknown format")  # its terminals could be OGBench's time limits
     assert_episodes(read_episodes(tmp_path, format="d4rl"), map(expected, truth))
     for name in ("obs", "observation"):
-        steps = fx.without(expected(truth[0]), "terminated", "obs") | {name: truth[0].obs}
-        np.savez(tmp_path / "a.npz", **fx.without(steps, "is_first"), discount=np.ones(6))
+        steps = without(expected(truth[0]), "terminated", "obs") | {name: truth[0].obs}
+        np.savez(tmp_path / "a.npz", **without(steps, "is_first"), discount=np.ones(6))
         refused(tmp_path, "unknown format")
-        np.savez(tmp_path / "a.npz", **fx.timesteps(truth[0], name))  # a filler row is a sign
+        np.savez(tmp_path / "a.npz", **timesteps(truth[0], name))  # a filler row is a sign
         assert_episodes(read_episodes(tmp_path), [expected(truth[0])])
 
 
@@ -166,7 +183,7 @@ def test_a_torch_file_is_an_unknown_format(tmp_path):
 @pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
 def test_a_link_to_an_episode_does_not_double_it(tmp_path, link):
     truth = rollouts()
-    getattr(tmp_path / "latest.npz", link)(find_files(fx.write_exorl(tmp_path, truth))[1])
+    getattr(tmp_path / "latest.npz", link)(find_files(write_exorl(tmp_path, truth))[1])
     for source in (tmp_path, sorted(tmp_path.iterdir())):
         assert_episodes(read_episodes(source), map(expected, truth))
 
@@ -177,7 +194,7 @@ def test_float_depth_is_a_field(tmp_path):
         return {"obs/distance_to_image_plane": depth, "obs/image_normals": depth.repeat(3, -1),
                 "actions": r.action}  # fmt: skip
 
-    fields = read(fx.write_groups(tmp_path / "a.h5", "data/demo_", rollouts(), arrays)).fields
+    fields = read(write_groups(tmp_path / "a.h5", "data/demo_", rollouts(), arrays)).fields
     assert fields["distance_to_image_plane"] == Field((8, 8, 1))
     assert fields["image_normals"] == Field((8, 8, 3))
 
@@ -220,7 +237,7 @@ def test_rows_that_were_reserved_and_never_written(tmp_path, options):
 def test_an_array_with_rows_that_do_not_exist(tmp_path, key, kind):
     arrays = flat(rollouts())
     values = arrays.pop(key)
-    path, like = fx.save_hdf5(tmp_path / "a.h5", arrays), (values.shape, values.dtype)
+    path, like = save_hdf5(tmp_path / "a.h5", arrays), (values.shape, values.dtype)
     with h5py.File(path, "a") as file:
         if kind == "hole":
             array = file.create_dataset(key, *like, chunks=(4, 1))
@@ -234,20 +251,20 @@ def test_an_array_with_rows_that_do_not_exist(tmp_path, key, kind):
             file.create_dataset(key, *like, external=raw)
     refused(path, f"{key}.*row [014] was never written")
     if kind == "virtual":
-        fx.save_hdf5(tmp_path / "part.data", {key: values})
+        save_hdf5(tmp_path / "part.data", {key: values})
         assert_episodes(read_episodes(path), map(expected, rollouts()))
 
 
 def test_flags_that_were_never_set_are_false(tmp_path):
     truth = rollouts(terminate=False)
-    path = fx.save_hdf5(tmp_path / "a.h5", fx.without(flat(truth), "terminals"))
+    path = save_hdf5(tmp_path / "a.h5", without(flat(truth), "terminals"))
     with h5py.File(path, "a") as file:
         file.create_dataset("terminals", (17,), bool)
     assert_episodes(read_episodes(path), map(expected, truth))
 
 
 def test_an_npz_that_has_lost_its_last_member_to_a_damaged_length(tmp_path):
-    (path,) = find_files(fx.write_dreamer(tmp_path, rollouts((3,)), version=1))
+    (path,) = find_files(write_dreamer(tmp_path, rollouts((3,)), version=1))
     data = bytearray(path.read_bytes())
     data[data.rindex(b"reward.npy") - 14] = 200  # the length of its comment
     path.write_bytes(data)
@@ -256,7 +273,7 @@ def test_an_npz_that_has_lost_its_last_member_to_a_damaged_length(tmp_path):
 
 def test_a_flipped_bit_is_noticed_in_an_array_that_is_read_in_part(tmp_path):
     truth = rollouts((5, 1, 7, 900), terminate=False)
-    with np.load(fx.write_ogbench(tmp_path, truth)) as file:
+    with np.load(write_ogbench(tmp_path, truth)) as file:
         arrays = dict(file)
     path = tmp_path / "antmaze.npz"
     np.savez(path, **arrays)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-import dataset_fixtures as fx
+from dataset_lerobot import robot_episodes, write_lerobot
+from dataset_truth import assert_episodes, stored
 from gpubuf import Buffer, Field, FormatError, Image, read, read_episodes
 from gpubuf.datasets import blocks
 
@@ -23,7 +24,7 @@ def online():
 
 @pytest.mark.parametrize("saved", [False, True])
 def test_each_envs_episodes_in_turn(online, tmp_path, monkeypatch, saved):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 250)
+    monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 250)
     online.save(tmp_path / "saved")
     source = tmp_path / "saved" if saved else online
     episodes = list(read_episodes(source))
@@ -37,10 +38,10 @@ def test_each_envs_episodes_in_turn(online, tmp_path, monkeypatch, saved):
 
 
 def test_a_dataset_survives_a_checkpoint_with_its_tasks(tmp_path):
-    first = read(fx.write_lerobot(tmp_path / "robot", fx.robot_episodes()))
+    first = read(write_lerobot(tmp_path / "robot", robot_episodes()))
     first.save(tmp_path / "saved")
     second = read(tmp_path / "saved")
-    fx.assert_episodes([fx.stored(second)], [fx.stored(first)])
+    assert_episodes([stored(second)], [stored(first)])
     assert second.extra == first.extra
     assert read(first, size=(2, 2)).fields["observation.images.cam"] == Image((2, 2, 3))
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-import dataset_fixtures as fx
+from dataset_lerobot import robot_episodes, write_lerobot
+from dataset_truth import assert_episodes, rollouts, stored
+from dataset_writers import write_d4rl, write_dreamer, write_exorl, write_ogbench
 from gpubuf import Buffer, read
 from gpubuf.cli import main
 
@@ -18,10 +20,10 @@ def inspect(capsys, *arguments):
 
 
 def test_report(tmp_path, capsys):
-    truth = fx.rollouts((2, 4, 9))
+    truth = rollouts((2, 4, 9))
     for rollout in truth:
         rollout.reward[:] = 0.5
-    status, out, _ = inspect(capsys, fx.write_d4rl(tmp_path, truth))
+    status, out, _ = inspect(capsys, write_d4rl(tmp_path, truth))
     assert status == 0
     assert {
         "format d4rl, 1 file",
@@ -35,13 +37,13 @@ def test_report(tmp_path, capsys):
     } <= set(out.splitlines())
 
 
-@pytest.mark.parametrize("write", [fx.write_exorl, fx.write_ogbench])
+@pytest.mark.parametrize("write", [write_exorl, write_ogbench])
 def test_pictures_show_the_chosen_episode(tmp_path, capsys, write):
-    truth = fx.rollouts((2, 3), frame=(3, 8, 8) if write is fx.write_exorl else (8, 8, 3))
+    truth = rollouts((2, 3), frame=(3, 8, 8) if write is write_exorl else (8, 8, 3))
     sheet, gif = tmp_path / "sheet.png", tmp_path / "episode.gif"
     options = ["--sheet", sheet, "--gif", gif, "--episode", -1]
     assert inspect(capsys, write(tmp_path, truth), *options)[0] == 0
-    frames = truth[1].obs.transpose(0, 2, 3, 1) if write is fx.write_exorl else truth[1].obs
+    frames = truth[1].obs.transpose(0, 2, 3, 1) if write is write_exorl else truth[1].obs
     with Image.open(gif) as image:
         shown = [np.asarray(f.convert("RGB"))[::16, ::16] for f in ImageSequence.Iterator(image)]
     np.testing.assert_array_equal(shown, frames)
@@ -63,14 +65,14 @@ def test_pictures_show_the_chosen_episode(tmp_path, capsys, write):
     ],
 )
 def test_errors_are_one_line(tmp_path, capsys, options, message):
-    fx.write_exorl(tmp_path, fx.rollouts(frame=(3, 8, 8)))
+    write_exorl(tmp_path, rollouts(frame=(3, 8, 8)))
     status, _, err = inspect(capsys, tmp_path, "--gif", tmp_path / "a.gif", *options)
     assert status == 1 and message in err and err.count("\n") == 1
 
 
 def test_names_from_files_stay_text(tmp_path, capsys):
     name = "\x1b[2J\n\x9b\u202e"
-    fx.write_dreamer(tmp_path, fx.rollouts(), extra=lambda r: {name: r.obs, "log_" + name: r.obs})
+    write_dreamer(tmp_path, rollouts(), extra=lambda r: {name: r.obs, "log_" + name: r.obs})
     out = inspect(capsys, tmp_path)[1]
     (tmp_path / f"{name}.npz").touch()
     err = inspect(capsys, tmp_path)[2]
@@ -80,7 +82,7 @@ def test_names_from_files_stay_text(tmp_path, capsys):
 
 
 def test_report_on_lerobot(tmp_path, capsys):
-    fx.write_lerobot(tmp_path, fx.robot_episodes())
+    write_lerobot(tmp_path, robot_episodes())
     out = inspect(capsys, tmp_path, "--episodes", 0, "2:4", "--size", 8, 12)[1]
     assert {
         "format lerobot, 1 folder",
@@ -93,7 +95,7 @@ def test_report_on_lerobot(tmp_path, capsys):
 
 
 def test_convert_writes_what_read_gives_and_nothing_else(tmp_path, capsys):
-    source, target = fx.write_lerobot(tmp_path / "source", fx.robot_episodes()), tmp_path / "out/a"
+    source, target = write_lerobot(tmp_path / "source", robot_episodes()), tmp_path / "out/a"
     command = [
         "convert",
         str(source),
@@ -106,7 +108,7 @@ def test_convert_writes_what_read_gives_and_nothing_else(tmp_path, capsys):
     ]
     assert main(command) == 0
     buffer, wanted = Buffer.load(target, mmap=True), read(source, size=(4, 6), keys=command[-1:])
-    fx.assert_episodes([fx.stored(buffer)], [fx.stored(wanted)])
+    assert_episodes([stored(buffer)], [stored(wanted)])
     assert buffer.fields["observation.images.cam"].shape == (4, 6, 3)
     assert buffer.extra == {"tasks": ["push", "öffnen"]}
     assert main(command) == 1 and "exists already" in capsys.readouterr().err

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-import dataset_fixtures as fx
-from dataset_fixtures import assert_episodes, expected, rollouts
+from dataset_truth import Rollout, assert_episodes, expected, joined, rollouts, stored, without
+from dataset_writers import write_d4rl
 from gpubuf import FormatError, Image, read, read_episodes
 from gpubuf.datasets import blocks
 
@@ -19,27 +19,27 @@ def test_episodes_come_back_unchanged(final):
     buffer = read(episode for episode in episodes)
     assert buffer.frozen and buffer.capacity == len(buffer)
     assert buffer.fields["obs"] == Image((3, 6, 5), layout="CHW")
-    assert_episodes([fx.stored(buffer)], [fx.joined(episodes)])
+    assert_episodes([stored(buffer)], [joined(episodes)])
 
 
 def test_a_filter_between_the_two_readers_takes_every_option(tmp_path):
     truth = rollouts((5, 1, 7, 4), frame=(6, 8, 3))
-    long = (e for e in read_episodes(fx.write_d4rl(tmp_path, truth)) if len(e["obs"]) > 2)
+    long = (e for e in read_episodes(write_d4rl(tmp_path, truth)) if len(e["obs"]) > 2)
     options = {"rename": {"obs": "x"}, "size": (3, 4), "relabel": lambda e: e["action"][:, 0]}
     ours, wanted = (
         read(long, episodes=[2, 1], **options),
         read(tmp_path, episodes=[3, 2], **options),
     )
-    assert_episodes([fx.stored(ours)], [fx.stored(wanted)])
+    assert_episodes([stored(ours)], [stored(wanted)])
 
 
 def test_flags_that_are_missing_or_sliced_away_are_filled_in():
     (r,) = rollouts((5,), terminate=False)
     whole = expected(r)
-    cut = expected(fx.Rollout(r.obs[1:5], r.action[1:4], r.reward[1:4], False), final=False)
+    cut = expected(Rollout(r.obs[1:5], r.action[1:4], r.reward[1:4], False), final=False)
     sliced = {key: values[1:4] for key, values in whole.items()}
     bare = {key: torch.from_numpy(sliced[key]) for key in ("obs", "action", "reward")}
-    source = [sliced, bare, fx.without(whole, "is_first", "is_last"), fx.joined([whole, whole])]
+    source = [sliced, bare, without(whole, "is_first", "is_last"), joined([whole, whole])]
     assert_episodes(read_episodes(source), [cut, cut, whole, whole, whole])
 
 
@@ -49,7 +49,7 @@ def test_a_generator_may_reuse_its_arrays_and_need_not_fit_in_memory(monkeypatch
             frames[:] = number
             yield {"camera": {"left": frames}}
 
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 1 << 20)
     tracemalloc.start()
     try:
         source = episodes(np.zeros((20, 64, 64, 3), np.uint8))

@@ -8,11 +8,11 @@ import av
 import numpy as np
 import pytest
 
-import dataset_fixtures as fx
-from dataset_fixtures import refused, robot_episodes, write_lerobot
+from dataset_lerobot import robot_episodes, write_lerobot, write_video
+from dataset_truth import assert_episodes, joined, refused, stored
 from gpubuf import FormatError, Image, read, read_episodes
 from gpubuf.datasets import blocks
-from gpubuf.datasets.containers.video import Video
+from gpubuf.datasets.containers.video import VideoCursor
 
 CAM, PNG = "observation.images.cam", "observation.images.png"
 
@@ -23,10 +23,10 @@ def folder(request, tmp_path):
 
 
 def assert_rows(steps, episodes):
-    wanted = fx.joined(episodes)
+    wanted = joined(episodes)
     # Video is lossy, and neighbouring frames differ by 3.
     assert np.abs(steps[CAM].mean((1, 2, 3)) - wanted.pop(CAM).mean((1, 2, 3))).max() < 1.5
-    fx.assert_episodes([{key: steps[key] for key in wanted}], [wanted])
+    assert_episodes([{key: steps[key] for key in wanted}], [wanted])
     lasts = np.cumsum([len(episode["action"]) for episode in episodes]) - 1
     assert np.flatnonzero(steps["is_last"]).tolist() == lasts.tolist()
     assert np.array_equal(steps["truncated"], steps["is_last"])
@@ -39,9 +39,9 @@ def edit_info(folder, change):
 
 
 def test_frames_and_tasks_are_those_of_their_rows(folder, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 40_000)
+    monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 40_000)
     buffer = read(folder.parent)
-    steps = fx.stored(buffer)
+    steps = stored(buffer)
     assert_rows(steps, robot_episodes())
     assert (buffer.fields[CAM], buffer.fields[PNG]) == (Image((32, 48, 3)), Image((6, 8, 3)))
     tasks = [buffer.extra["tasks"][index] for index in steps["task_index"][steps["is_first"]]]
@@ -58,23 +58,23 @@ def test_frames_and_tasks_are_those_of_their_rows(folder, monkeypatch):
     ],
 )
 def test_chosen_episodes(folder, options, numbers):
-    assert_rows(fx.joined(read_episodes(folder, **options)), [robot_episodes()[n] for n in numbers])
+    assert_rows(joined(read_episodes(folder, **options)), [robot_episodes()[n] for n in numbers])
 
 
 @pytest.mark.parametrize("first", range(20, 66, 5))
 def test_a_seek_lands_on_the_frame(tmp_path, first):
     write_lerobot(tmp_path, robot_episodes((66,)))
-    steps = fx.stored(read(tmp_path, max_steps=66 - first, take="end"))
+    steps = stored(read(tmp_path, max_steps=66 - first, take="end"))
     assert_rows(steps, [{key: rows[first:] for key, rows in robot_episodes((66,))[0].items()}])
 
 
 def test_each_video_is_decoded_once_and_scaled_by_the_decoder(folder, monkeypatch):
     opened, original = [], av.open
     monkeypatch.setattr(av, "open", lambda path, **k: opened.append(path) or original(path, **k))
-    monkeypatch.setattr(Video, "_seek", None)
+    monkeypatch.setattr(VideoCursor, "_seek", None)
     monkeypatch.setattr("gpubuf.datasets.frames.average_areas", None)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2000)
-    frames = fx.stored(read(folder, keys=[CAM], size=(8, 6)))[CAM]
+    monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 2000)
+    frames = stored(read(folder, keys=[CAM], size=(8, 6)))[CAM]
     assert sorted(opened) == sorted(map(str, folder.rglob("*.mp4")))
     assert frames.shape == (66, 8, 6, 3)
     assert np.abs(frames.mean((1, 2, 3)) - 3 * np.arange(66)).max() < 1.5
@@ -99,7 +99,7 @@ def test_only_the_files_that_are_read_need_exist(folder):
 )  # fmt: skip
 def test_a_video_that_does_not_match_its_rows(folder, frames, fps, cause):
     video = sorted(folder.rglob("*.mp4"))[0]
-    fx.write_video(video, np.zeros((*frames, 3), np.uint8), fps)
+    write_video(video, np.zeros((*frames, 3), np.uint8), fps)
     refused(folder, f"{video}.*{cause}")
 
 
@@ -125,7 +125,7 @@ def test_templates_stay_in_the_folder(tmp_path, template, prefix, cause):
 def test_files_may_be_links_as_in_a_download_cache(folder, tmp_path):
     for index, path in enumerate([path for path in folder.rglob("*") if path.is_file()]):
         path.symlink_to(path.rename(tmp_path / f"blob{index}"))
-    assert_rows(fx.joined(read_episodes(folder)), robot_episodes())
+    assert_rows(joined(read_episodes(folder)), robot_episodes())
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 
-import dataset_fixtures as fx
+from dataset_truth import refused, rollouts
+from dataset_writers import storm_arrays, write_d4rl, write_minari
 from gpubuf import FormatError, read_episodes
 from gpubuf.datasets.containers import arrow, unpickle
 from gpubuf.datasets.formats import table
@@ -54,12 +55,12 @@ def shared_lists(path):
     value = [0]
     for _ in range(30):
         value = [value, value]
-    path.write_bytes(pickle.dumps(fx.storm_arrays(2) | {"obs": value}))
+    path.write_bytes(pickle.dumps(storm_arrays(2) | {"obs": value}))
 
 
 def shared_frames(path):
     frames = [[np.zeros(1 << 19, np.uint8)] * 300] * 300
-    path.write_bytes(pickle.dumps(fx.storm_arrays(2) | {"obs": frames}))
+    path.write_bytes(pickle.dumps(storm_arrays(2) | {"obs": frames}))
 
 
 def lying_npz(path):
@@ -88,7 +89,7 @@ def looped_zarr(path):
 
 def counted_minari(path):
     path.mkdir()
-    metadata = fx.write_minari(path, fx.rollouts(), "arrow") / "data/metadata.json"
+    metadata = write_minari(path, rollouts(), "arrow") / "data/metadata.json"
     metadata.write_text('{"total_episodes": 1000000000}')
 
 
@@ -131,13 +132,13 @@ def test_bombs(tmp_path):
 
 def test_limits_on_episodes_row_groups_and_unpacked_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MOST_EPISODES", 3)
-    fx.refused(fx.write_d4rl(tmp_path, fx.rollouts()), "over 3 episodes")
+    refused(write_d4rl(tmp_path, rollouts()), "over 3 episodes")
     monkeypatch.setattr(arrow, "MOST_VALUES", 99)
     pq.write_table(pa.table({"rewards": np.zeros(100)}), tmp_path / "a.parquet")
-    fx.refused(tmp_path / "a.parquet", "over 99 values")
+    refused(tmp_path / "a.parquet", "over 99 values")
     monkeypatch.setattr(unpickle, "FREE_BYTES", 0)
     (tmp_path / "a.xz").write_bytes(lzma.compress(pickle.dumps({"obs": np.zeros(1 << 20)})))
-    fx.refused(tmp_path / "a.xz", "1,000 times its size")
+    refused(tmp_path / "a.xz", "1,000 times its size")
 
 
 def shuffled_opcodes(data, rng):
@@ -154,7 +155,7 @@ def shuffled_opcodes(data, rng):
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_fuzzed_pickles_read_or_are_refused(tmp_path, protocol, trials=500):
     arrays = {key: values[:, :1, 0] if key == "obs" else values
-              for key, values in fx.storm_arrays(2).items()}  # fmt: skip
+              for key, values in storm_arrays(2).items()}  # fmt: skip
     data = pickle.dumps(arrays | {"rows": [[1, 2.0], (np.int8(3), True)]}, protocol)
     rng, path, read = np.random.default_rng(protocol), tmp_path / "a.pkl", 0
     for trial in range(trials):

@@ -10,7 +10,8 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from dataset_fixtures import joined, storm_arrays
+from dataset_truth import joined
+from dataset_writers import storm_arrays
 from gpubuf import FormatError
 from gpubuf.datasets import read_episodes
 from gpubuf.datasets.containers import pickles
@@ -64,7 +65,7 @@ def test_compressed_and_made_of_lists(tmp_path, suffix, pack):
 @pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gz"])
 @pytest.mark.parametrize("order", "CF")
 def test_long_arrays_stay_in_the_file(tmp_path, monkeypatch, protocol, pack, order):
-    monkeypatch.setattr("gpubuf.datasets.blocks.BLOCK_BYTES", 1 << 19)
+    monkeypatch.setattr("gpubuf.datasets.blocks.STEP_BLOCK_BYTES", 1 << 19)
     arrays = storm_arrays(8000, done=[2000, 4000, 6000])
     arrays["obs"] = np.asarray(arrays["obs"], order=order)
     (tmp_path / "a.pkl").write_bytes(pack(pickle.dumps(arrays, protocol)))

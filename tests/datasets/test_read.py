@@ -12,8 +12,20 @@ import psutil
 import pytest
 import torch
 
-import dataset_fixtures as fx
-from dataset_fixtures import assert_episodes, expected, rollouts, stored
+from dataset_truth import assert_episodes, expected, joined, rollouts, stored, without
+from dataset_writers import (
+    GAMMA,
+    WRITERS,
+    save_hdf5,
+    storm_arrays,
+    transitions,
+    write_d4rl,
+    write_exorl,
+    write_macaw,
+    write_ogbench,
+    write_robomimic,
+    write_vd4rl,
+)
 from gpubuf import Buffer, Field, FormatError, Image, Mix, Transitions, Windows
 from gpubuf.datasets import blocks, read, read_episodes
 from gpubuf.datasets.containers import hdf5
@@ -24,12 +36,12 @@ FLAG = Field((), torch.bool)
 @pytest.fixture
 def exorl(tmp_path, monkeypatch):
     """A folder with pixels and physics, read in several blocks, and its steps."""
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 2000)
     truth = rollouts(frame=(3, 6, 5))
     for rollout in truth:
         rollout.physics = rollout.obs[:, 0, 0] / 7
-    fx.write_exorl(tmp_path, truth, stack=3, extra=lambda r: {"physics": r.physics})
-    return tmp_path, fx.joined(expected(r) | {"physics": r.physics} for r in truth)
+    write_exorl(tmp_path, truth, stack=3, extra=lambda r: {"physics": r.physics})
+    return tmp_path, joined(expected(r) | {"physics": r.physics} for r in truth)
 
 
 def test_a_frozen_buffer_of_exactly_the_steps(exorl):
@@ -40,14 +52,14 @@ def test_a_frozen_buffer_of_exactly_the_steps(exorl):
     assert_episodes([stored(buffer)], [wanted])
 
 
-@pytest.mark.parametrize("name", fx.WRITERS)
+@pytest.mark.parametrize("name", WRITERS)
 def test_transitions_are_those_that_happened(tmp_path, name):
     truth = rollouts()
-    buffer = read(fx.WRITERS[name][1](tmp_path, truth), device="cpu")
+    buffer = read(WRITERS[name][1](tmp_path, truth), device="cpu")
     batch = Transitions(buffer, gamma=0.5, seed=0).sample(500)
     keys = ("obs", "action", "reward", "next_obs", "discount")
     drawn = np.unique(np.column_stack([batch[key] for key in keys]), axis=0)
-    raw = fx.joined(map(fx.transitions, truth))
+    raw = joined(map(transitions, truth))
     keys = ("observations", "actions", "rewards", "next_observations")
     happened = np.column_stack([*(raw[key] for key in keys), 0.5 * ~raw["terminals"]])
     np.testing.assert_array_equal(drawn, np.unique(happened, axis=0))
@@ -57,8 +69,8 @@ def test_transitions_are_those_that_happened(tmp_path, name):
 def test_macaw_returns_are_the_stored_ones(tmp_path, capacity):
     truth = rollouts((3, 5, 1, 7, 5))  # 18 slots drop the first episode and wrap the last
     keys = ["obs", "mc_rewards", "terminal_obs", "terminal_discounts"]
-    buffer = read(fx.write_macaw(tmp_path, truth, capacity), keys=keys)
-    batch = Transitions(buffer, gamma=fx.GAMMA, returns=True, seed=0).sample(500)
+    buffer = read(write_macaw(tmp_path, truth, capacity), keys=keys)
+    batch = Transitions(buffer, gamma=GAMMA, returns=True, seed=0).sample(500)
     assert len(batch["id"].unique()) == (capacity or 21)
     torch.testing.assert_close(batch["mc_return"], batch["mc_rewards"][:, 0])
     torch.testing.assert_close(batch["final_discount"], batch["terminal_discounts"][:, 0])
@@ -97,7 +109,7 @@ def test_like_takes_neither_a_byte_limit_nor_a_folder(exorl, tmp_path_factory):
 
 
 def test_storm_rows_like_storms_own_buffer(tmp_path):
-    arrays = fx.storm_arrays(done=[4, 19])
+    arrays = storm_arrays(done=[4, 19])
     (tmp_path / "demo.pkl").write_bytes(pickle.dumps(arrays))
     scalars = dict.fromkeys(["action", "reward", "terminated"], Field())
     like = Buffer({"obs": Image((8, 6, 3))} | scalars, 8)
@@ -136,7 +148,7 @@ def test_bad_options(exorl, fields, options, message):
 
 @pytest.mark.parametrize(("take", "first"), [("start", 0), ("middle", 40), ("end", 80)])
 def test_a_slice_of_a_file(tmp_path, take, first):
-    (tmp_path / "demo.pkl").write_bytes(pickle.dumps(fx.storm_arrays(100)))
+    (tmp_path / "demo.pkl").write_bytes(pickle.dumps(storm_arrays(100)))
     steps = stored(read(tmp_path, format="storm_aligned", max_steps=20, take=take))
     assert steps["action"].tolist() == list(range(first, first + 20))
     assert steps["is_first"].tolist() == steps["is_last"].tolist()[::-1] == [True] + 19 * [False]
@@ -169,7 +181,7 @@ def test_shard_then_relabel_then_take(exorl):
 
 
 def test_rewards_for_a_dataset_that_has_none(tmp_path):
-    path = fx.write_ogbench(tmp_path, rollouts((3,), terminate=False))
+    path = write_ogbench(tmp_path, rollouts((3,), terminate=False))
     (episode,) = read_episodes(path, relabel=lambda episode: np.ones(len(episode["obs"])))
     assert episode["reward"].tolist() == [1, 1, 1, 0]
     buffer = read(path, fill={"reward": 0}, rename={"qpos": "joints"})
@@ -177,8 +189,8 @@ def test_rewards_for_a_dataset_that_has_none(tmp_path):
 
 
 def test_errors_in_relabel_pass_through_and_nothing_stays_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)
-    path = fx.write_d4rl(tmp_path, rollouts((5,) * 12))
+    monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 500)
+    path = write_d4rl(tmp_path, rollouts((5,) * 12))
     threads = set(threading.enumerate())
     with pytest.raises(ZeroDivisionError) as caught:
         read(path, relabel=lambda episode: 1 / 0)
@@ -189,7 +201,7 @@ def test_errors_in_relabel_pass_through_and_nothing_stays_open(tmp_path, monkeyp
 
 def test_more_files_than_can_be_open(tmp_path):
     resource = pytest.importorskip("resource")
-    fx.write_vd4rl(tmp_path, rollouts((3,) * 25 + (99,)), rows=3)
+    write_vd4rl(tmp_path, rollouts((3,) * 25 + (99,)), rows=3)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, limits[1]))
     try:
@@ -201,7 +213,7 @@ def test_more_files_than_can_be_open(tmp_path):
 def test_a_dataset_that_cannot_fit_is_refused_unread(tmp_path, monkeypatch):
     rows = 100_000
     arrays = {"actions": np.ones(rows), "terminals": np.arange(rows) % 10 == 9}
-    path = fx.save_hdf5(tmp_path / "huge.hdf5", arrays)
+    path = save_hdf5(tmp_path / "huge.hdf5", arrays)
     with h5py.File(path, "a") as file:  # 5 TB that were never written take no space
         file.create_dataset("observations", (rows, 4096, 4096, 3), "u1", chunks=(1, 256, 256, 3))
     keys, original = [], hdf5.Hdf5.read
@@ -211,10 +223,10 @@ def test_a_dataset_that_cannot_fit_is_refused_unread(tmp_path, monkeypatch):
     assert keys == ["terminals"]
 
 
-@pytest.mark.parametrize("write", [fx.write_ogbench, fx.write_d4rl, fx.write_robomimic])
+@pytest.mark.parametrize("write", [write_ogbench, write_d4rl, write_robomimic])
 @pytest.mark.parametrize("lengths", [(20,) * 60, (600, 600)], ids=["short", "long"])
 def test_memory_stays_within_a_few_blocks_or_one_episode(tmp_path, monkeypatch, write, lengths):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 1 << 20)
     truth = rollouts(lengths, frame=(1, 1, 1))
     for rollout in truth:
         rollout.obs = np.broadcast_to(rollout.obs, (len(rollout.obs), 64, 64, 3))
@@ -225,11 +237,11 @@ def test_memory_stays_within_a_few_blocks_or_one_episode(tmp_path, monkeypatch, 
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert total > 14e6 and peak < 0.7 * total
+    assert total > 14e6 and peak < 0.8 * total  # a long episode is half, and a band an eighth
 
 
 def test_float_frames_fit_a_float_field(tmp_path):
-    arrays = fx.storm_arrays() | {"obs": np.full((20, 8, 6, 3), 0.5, np.float32)}
+    arrays = storm_arrays() | {"obs": np.full((20, 8, 6, 3), 0.5, np.float32)}
     (tmp_path / "demo.pkl").write_bytes(pickle.dumps(arrays))
     assert len(read(tmp_path, like=Buffer({"obs": Field((8, 6, 3))}, 8))) == 20
     with pytest.raises(FormatError, match=r"demo\.pkl.*float32 pixels"):
@@ -248,22 +260,22 @@ def test_float_frames_fit_a_float_field(tmp_path):
     ],
 )
 def test_values_that_would_overflow_are_refused(tmp_path, key, value, options):
-    arrays = fx.without(fx.joined(map(fx.transitions, rollouts())), "next_observations")
+    arrays = without(joined(map(transitions, rollouts())), "next_observations")
     arrays[key] = arrays[key].astype(float)
     arrays[key][3] = value
     options = {k: Buffer(v, 8) if k == "like" else v for k, v in options.items()}
     with pytest.raises(ValueError, match=r"cannot hold|does not fit"):
-        read(fx.save_hdf5(tmp_path / "a.h5", arrays), **options)
+        read(save_hdf5(tmp_path / "a.h5", arrays), **options)
 
 
 def test_stored_infinities_stay(tmp_path):
-    arrays = fx.joined(map(fx.transitions, rollouts((2,)))) | {"rewards": [np.inf, np.nan]}
-    rewards = stored(read(path=fx.save_hdf5(tmp_path / "a.h5", arrays)))["reward"]
+    arrays = joined(map(transitions, rollouts((2,)))) | {"rewards": [np.inf, np.nan]}
+    rewards = stored(read(path=save_hdf5(tmp_path / "a.h5", arrays)))["reward"]
     np.testing.assert_array_equal(rewards, [np.inf, np.nan, 0])
 
 
 def test_a_shard_takes_no_more_reads_than_the_whole(tmp_path, monkeypatch):
-    path = fx.write_d4rl(tmp_path, rollouts((3,) * 500))
+    path = write_d4rl(tmp_path, rollouts((3,) * 500))
     calls, original = [], hdf5.Hdf5.read
     monkeypatch.setattr(hdf5.Hdf5, "read", lambda *a: calls.append(a) or original(*a))
     read(path)

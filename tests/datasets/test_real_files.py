@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from dataset_fixtures import joined
+from dataset_truth import joined
 from gpubuf.datasets import read, read_episodes
 from gpubuf.datasets.dataset import Dataset
 

@@ -1,17 +1,23 @@
 """Arrow and Parquet tables. Struct columns become nested names, and lists become axes."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpubuf.datasets.containers.column import BandedFile
-from gpubuf.datasets.containers.errors import Refusal, check_nesting, require
+from gpubuf.datasets.refusals import Refusal, check_nesting, require
+
+if TYPE_CHECKING:
+    import pyarrow
+    import pyarrow.parquet
 
 MOST_VALUES = 1 << 28  # in one column of a row group, which is decoded whole
 
 
-def checked_height(group: Any) -> int:
+def checked_height(group: pyarrow.parquet.RowGroupMetaData) -> int:
     if any(group.column(i).num_values > MOST_VALUES for i in range(group.num_columns)):
         raise Refusal(f"a column has over {MOST_VALUES:,} values in one row group")
     return group.num_rows
@@ -22,7 +28,7 @@ class Arrow(BandedFile):
         super().__init__(path)
         self.pa = require("pyarrow", "pyarrow", f"Reading {path}")
         self.routes: dict[str, tuple[str, ...]] = {}
-        self._table: Any = None
+        self._table: pyarrow.Table | pyarrow.parquet.ParquetFile | None = None
         with path.open("rb") as handle:
             self.parquet = handle.read(4) == b"PAR1"
         if self.parquet:
@@ -37,7 +43,7 @@ class Arrow(BandedFile):
             self._list(field, (field.name,))
 
     @property
-    def table(self) -> Any:
+    def table(self) -> pyarrow.Table | pyarrow.parquet.ParquetFile:
         if self._table is None:
             source = self.pa.memory_map(str(self.path))
             if self.parquet:
@@ -47,7 +53,7 @@ class Arrow(BandedFile):
                 self._table = self.pa.ipc.open_file(source).read_all()
         return self._table
 
-    def _list(self, field: Any, route: tuple[str, ...]) -> None:
+    def _list(self, field: pyarrow.Field, route: tuple[str, ...]) -> None:
         check_nesting(len(route))
         types, key = self.pa.types, "/".join(route)
         kind = getattr(field.type, "storage_type", field.type)
@@ -75,11 +81,11 @@ class Arrow(BandedFile):
             shape = [int(size) for size in field.metadata[b"shape"].split(b",") if size]
         self.declare(key, (int(self.starts[-1]), *shape), dtype)
 
-    def _is_list(self, kind: Any) -> bool:
+    def _is_list(self, kind: pyarrow.DataType) -> bool:
         types = self.pa.types
         return types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind)
 
-    def _values(self, name: str, group: int) -> Any:
+    def _values(self, name: str, group: int) -> pyarrow.ChunkedArray:
         if not self.parquet:
             return self.table[name]
         return self.table.read_row_group(group, [name], use_threads=False)[name]

@@ -7,12 +7,8 @@ import numpy as np
 from gpubuf.buffer import Buffer
 from gpubuf.datasets.casting import as_numpy, host_dtype
 from gpubuf.datasets.containers.column import BandedFile
-from gpubuf.datasets.containers.errors import Refusal
+from gpubuf.datasets.refusals import Refusal
 from gpubuf.errors import FormatError
-
-
-def is_checkpoint(path: Path) -> bool:
-    return (path / "manifest.json").is_file() and any(path.glob("gpubuf-*.safetensors"))
 
 
 def load_checkpoint(path: Path) -> Buffer:
@@ -28,8 +24,7 @@ class Stored(BandedFile):
     def __init__(self, buffer: Buffer, path: Path = Path("<buffer>")) -> None:
         super().__init__(path)
         self.buffer = buffer
-        listed = buffer.episodes()
-        table = {key: as_numpy(values) for key, values in listed.items()}
+        table = {key: as_numpy(values) for key, values in buffer.episodes().items()}
         self.ids, self.lengths, self.closed = table["id"], table["length"], table["closed"]
         self.starts = self.lengths.cumsum() - self.lengths
         for name, field in buffer.fields.items():

@@ -7,16 +7,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpubuf._threads import in_parallel
-from gpubuf.datasets.containers.errors import blaming
+from gpubuf.datasets.refusals import blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import squeezed
 
 Shape = tuple[int, ...]
+Layout = Literal["HWC", "CHW"]
 Convert = Callable[[np.ndarray], np.ndarray]
 
 NUMERIC = "biuf"
@@ -64,16 +66,16 @@ class BandedFile(File):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.bands: dict[str, tuple[int, Any]] = {}
+        self.bands: dict[str, tuple[int, np.ndarray]] = {}
 
-    def band(self, key: str, start: int, stop: int) -> tuple[int, Any]:
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         """Decoded rows that include `start`, and the number of the first of them."""
         raise NotImplementedError
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
         parts: list[np.ndarray] = []
         while start < stop:
-            first, rows = self.bands.pop(key, (0, ()))
+            first, rows = self.bands.pop(key, (0, np.empty(0)))
             if not first <= start < first + len(rows):
                 del rows
                 parts[-1:] = map(np.copy, parts[-1:])  # a view would keep its whole band
@@ -103,7 +105,7 @@ class Segment(NamedTuple):
     sparse: bool = False  # rows that were never written stand for zeros
 
 
-class Read(NamedTuple):
+class RowCopy(NamedTuple):
     """A copy that is still to be made: `out[slots] = stored[rows]`, with `rows` in order."""
 
     segment: Segment
@@ -128,17 +130,17 @@ def as_index(rows: np.ndarray) -> np.ndarray | slice:
     return rows
 
 
-def run_reads(reads: Iterable[Read], keep_open: Collection[File]) -> None:
+def run_copies(copies: Iterable[RowCopy], keep_open: Collection[File]) -> None:
     """Files are read side by side, and each in order. There may be more than can be open."""
-    by_file: dict[File, list[Read]] = {}
-    for read in reads:
-        by_file.setdefault(read.segment.file, []).append(read)
+    by_file: dict[File, list[RowCopy]] = {}
+    for copy in copies:
+        by_file.setdefault(copy.segment.file, []).append(copy)
 
     def run(file: File) -> None:
-        for read in by_file[file]:
-            read.run()
+        for copy in by_file[file]:
+            copy.run()
         if file not in keep_open:
-            finish(file)
+            verify_and_close(file)
 
     try:
         in_parallel(run, list(by_file), enabled=all(file.overlaps for file in by_file))
@@ -148,7 +150,7 @@ def run_reads(reads: Iterable[Read], keep_open: Collection[File]) -> None:
         raise
 
 
-def finish(file: File) -> None:
+def verify_and_close(file: File) -> None:
     with blaming(file.path):
         file.verify()
     file.close()
@@ -190,7 +192,7 @@ class Column:
         )
         return replace(self, segments=segments or (self.segments[0]._replace(stop=0),))
 
-    def map(self, convert: Convert, shape: Shape, dtype: Any) -> Column:
+    def map(self, convert: Convert, shape: Shape, dtype: DTypeLike) -> Column:
         """This column with `convert` applied to its rows as they are read."""
         row_bytes = math.prod(shape) * np.dtype(dtype).itemsize
 
@@ -206,7 +208,7 @@ class Column:
         """For flags and rewards, which a writer may set only where they are not zero."""
         return replace(self, segments=tuple(s._replace(sparse=True) for s in self.segments))
 
-    def reads(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> Iterator[Read]:
+    def copies(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> Iterator[RowCopy]:
         """Plan `out[slots] = self[rows]`. Rows near one another are fetched together."""
         if (rows[1:] < rows[:-1]).any():
             order = rows.argsort(kind="stable")
@@ -219,14 +221,14 @@ class Column:
             stop = min(segment.stop, first + max(few, rows_in(segment.row_bytes)))
             high = int(rows.searchsorted(stop))
             stored = rows[low:high] + (segment.offset - segment.start)
-            yield Read(segment, stored, out, slots[low:high])
+            yield RowCopy(segment, stored, out, slots[low:high])
             low = high
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Read these rows now. The file of the last stays open."""
         out = np.empty((len(rows), *self.shape), self.dtype)
-        reads = list(self.reads(rows, out, np.arange(len(rows))))
-        run_reads(reads, keep_open=[read.segment.file for read in reads[-1:]])
+        copies = list(self.copies(rows, out, np.arange(len(rows))))
+        run_copies(copies, keep_open=[copy.segment.file for copy in copies[-1:]])
         return out
 
     def slices(self) -> Iterator[np.ndarray]:

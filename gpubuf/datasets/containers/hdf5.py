@@ -1,16 +1,21 @@
 """HDF5 files, listed through h5py's low-level calls: the usual ones outlast a short episode."""
 
+from __future__ import annotations
+
 import math
 import zlib
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from gpubuf.datasets.containers.chunks import ChunkGrid
 from gpubuf.datasets.containers.column import NUMERIC, BandedFile, Shape, slices
-from gpubuf.datasets.containers.errors import Refusal, check_nesting, check_sharing, require
+from gpubuf.datasets.refusals import Refusal, check_nesting, check_sharing, require
+
+if TYPE_CHECKING:
+    import h5py
 
 CACHE_BYTES = 128 << 20  # holds one band of chunks of a V-D4RL shard
 MOST_OPEN = 32  # arrays of a file that keep their chunk cache
@@ -31,8 +36,8 @@ class Hdf5(BandedFile):
         self.h5py = require("h5py", "h5py", f"Reading {path}")
         self.partial: dict[str, Written] = {}
         self._filtered: dict[str, tuple[ChunkGrid, list[int]]] = {}  # and each filter's number
-        self._handle: Any = None
-        self._arrays: dict[str, Any] = {}
+        self._handle: h5py.File | None = None
+        self._arrays: dict[str, h5py.Dataset] = {}
         self._seen: set[int] = set()  # groups
         self._stored = self._followed = 0  # links
         try:
@@ -42,12 +47,12 @@ class Hdf5(BandedFile):
             raise
 
     @property
-    def handle(self) -> Any:
+    def handle(self) -> h5py.File:
         if self._handle is None:
             self._handle = self.h5py.File(self.path, "r")
         return self._handle
 
-    def _list(self, group: Any, prefix: str) -> None:
+    def _list(self, group: h5py.h5g.GroupID, prefix: str) -> None:
         names: list[bytes] = []
         group.links.iterate(names.append)
         self._stored += 0 if hash(group) in self._seen else len(names)
@@ -67,7 +72,7 @@ class Hdf5(BandedFile):
                 if shape and item.get_offset() is None and (written := self._written(key, item)):
                     self.partial[key] = written
 
-    def _written(self, key: str, array: Any) -> Written | None:
+    def _written(self, key: str, array: h5py.h5d.DatasetID) -> Written | None:
         """HDF5 reads what was never written as a fill value, and raises nothing."""
         plist, layouts, rows = array.get_create_plist(), self.h5py.h5d, array.shape[0]
         if plist.get_layout() == layouts.CHUNKED:
@@ -86,7 +91,7 @@ class Hdf5(BandedFile):
             whole = array.get_storage_size() and not plist.get_external_count()
         return None if whole else Written(max(1, rows), np.zeros(0, int))
 
-    def _mapped(self, array: Any) -> int:
+    def _mapped(self, array: h5py.h5d.DatasetID) -> int:
         """How many values of a virtual array come from arrays that exist."""
         total = 0
         for source in self.h5py.Dataset(array).virtual_sources():
@@ -119,7 +124,7 @@ class Hdf5(BandedFile):
                     return rows - (stop - part.stop + int(used.nonzero()[0][-1]) + 1)
         return most
 
-    def _array(self, key: str) -> Any:
+    def _array(self, key: str) -> h5py.Dataset:
         if key not in self._arrays:
             if len(self._arrays) == MOST_OPEN:
                 del self._arrays[oldest := next(iter(self._arrays))]
@@ -127,7 +132,7 @@ class Hdf5(BandedFile):
             self._arrays[key] = self.h5py.Dataset(self._open(key), readonly=True)
         return self._arrays[key]
 
-    def _open(self, key: str) -> Any:
+    def _open(self, key: str) -> h5py.h5d.DatasetID:
         """With a cache for one band of chunks, which can be thousands of rows tall."""
         h5py = self.h5py
         if key not in self._filtered:

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from gpubuf.datasets.containers.column import SLICE_BYTES, BandedFile, Shape
-from gpubuf.datasets.containers.errors import Refusal, blaming
+from gpubuf.datasets.refusals import Refusal, blaming
 
 VERIFY_BYTES = 64 << 20  # a longer unread tail is not decompressed just for its checksum
 ENTRY = b"PK\x01\x02"  # opens each entry of an archive's list of members

@@ -5,22 +5,22 @@ import lzma
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 
 from gpubuf.datasets.containers.column import NUMERIC, File
-from gpubuf.datasets.containers.errors import Refusal, check_nesting, check_sharing
-from gpubuf.datasets.containers.unpickle import Array, Extent, Unpickler
+from gpubuf.datasets.containers.unpickle import Extent, PickledArray, Unpickler
+from gpubuf.datasets.refusals import Refusal, check_nesting, check_sharing
 
 OPENERS: dict[bytes, Callable[..., Any]] = {b"\xfd7": lzma.open, b"\x1f\x8b": gzip.open}
 SMALL_OPCODES, SMALL_BYTES = 4096, 1 << 20  # added to a pickle's size: a tiny one may share more
 KEPT_BYTES = 256 << 10  # a larger array is dropped with its file, and unpickled again if needed
 
 
-def rows_in_file(value: Any) -> bool:
+def rows_in_file(value: object) -> TypeGuard[PickledArray]:
     return (
-        isinstance(value, Array)
+        isinstance(value, PickledArray)
         and isinstance(value.data, Extent)
         and (value.order, value.axes) == ("C", None)
         and value.dtype.kind in NUMERIC
@@ -35,7 +35,7 @@ class Stacker:
     def __init__(self, unpickler: Unpickler) -> None:
         self.unpickler, self.values, self.nbytes = unpickler, 0, 0
 
-    def stack(self, value: Any, depth: int = 0) -> np.ndarray:
+    def stack(self, value: object, depth: int = 0) -> np.ndarray:
         """What is not made of numbers is left out, and only its shape is kept."""
         self.values += 1
         check_nesting(depth)
@@ -45,7 +45,7 @@ class Stacker:
             if len({row.shape for row in rows}) < 2 and all(row.dtype != object for row in rows):
                 return np.array(rows)
             return np.broadcast_to(np.array(None), len(rows))
-        if not isinstance(value, Array):
+        if not isinstance(value, PickledArray):
             return np.asarray(value if isinstance(value, int | float) else None)
         if value.dtype.kind not in NUMERIC:
             return np.broadcast_to(np.array(None), value.shape)
@@ -54,7 +54,7 @@ class Stacker:
             return flat.reshape(value.shape).transpose(value.axes)
         return flat.reshape(value.shape, order="F" if value.order == "F" else "C")
 
-    def _bytes(self, data: Any) -> bytes:
+    def _bytes(self, data: Extent | bytes | str) -> bytes:
         self.nbytes += data.size if isinstance(data, Extent) else len(data)
         check_sharing(self.nbytes, self.unpickler.position + SMALL_BYTES)
         if isinstance(data, Extent):
@@ -73,7 +73,7 @@ class Pickle(File):
         for key, array in self.arrays.items():
             self.declare(key, array.shape, array.dtype)
 
-    def _load(self) -> dict[str, Any]:
+    def _load(self) -> dict[str, PickledArray | np.ndarray]:
         with self.opener(self.path, "rb") as stream:
             unpickler = Unpickler(stream, self.path.stat().st_size)
             content = unpickler.load()

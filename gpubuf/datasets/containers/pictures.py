@@ -1,24 +1,30 @@
 """Columns of JPEG or PNG files, one a row."""
 
+from __future__ import annotations
+
 import io
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpubuf._threads import in_parallel
 from gpubuf.datasets.containers.column import Column, Shape
-from gpubuf.datasets.containers.errors import Refusal, blaming, require
+from gpubuf.datasets.refusals import Refusal, blaming, require
 
-SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+if TYPE_CHECKING:
+    import PIL.Image
+
+PICTURE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
-def open_picture(data: Any) -> Any:
+def open_picture(data: bytes | np.ndarray) -> PIL.Image.Image:
     image = require("PIL.Image", "pillow", "Reading JPEG and PNG frames")
-    return image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
+    return image.open(io.BytesIO(bytes(data)), formats=["JPEG", "PNG"])
 
 
-def pixels(picture: Any) -> np.ndarray:
+def pixels(picture: PIL.Image.Image) -> np.ndarray:
     """`[H, W]` or `[H, W, C]`. A palette's indices are no pixels, so they are looked up."""
     return np.asarray(picture.convert("RGB") if picture.mode == "P" else picture)
 
@@ -27,10 +33,12 @@ def first_picture(column: Column, where: str) -> np.ndarray | None:
     """The pixels of a column's first row, if that is a picture."""
     data = column.take(np.zeros(1, int))[0]
     with blaming(where):
-        return pixels(open_picture(data)) if bytes(data[:4]).startswith(SIGNATURES) else None
+        return (
+            pixels(open_picture(data)) if bytes(data[:4]).startswith(PICTURE_SIGNATURES) else None
+        )
 
 
-def decode(shape: Shape, dtype: np.dtype, encoded: np.ndarray) -> np.ndarray:
+def decode_pictures(shape: Shape, dtype: np.dtype, encoded: np.ndarray) -> np.ndarray:
     frames = np.empty((len(encoded), *shape), dtype)
 
     def decode_row(row: int) -> None:
@@ -45,5 +53,5 @@ def decode(shape: Shape, dtype: np.dtype, encoded: np.ndarray) -> np.ndarray:
     return frames
 
 
-def decoded(column: Column, shape: Shape, dtype: Any = np.uint8) -> Column:
-    return column.map(partial(decode, shape, np.dtype(dtype)), shape, dtype)
+def decoded(column: Column, shape: Shape, dtype: DTypeLike = np.uint8) -> Column:
+    return column.map(partial(decode_pictures, shape, np.dtype(dtype)), shape, dtype)

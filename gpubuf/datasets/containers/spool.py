@@ -5,15 +5,16 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from gpubuf.datasets.casting import as_numpy
+from gpubuf.datasets.casting import Values, as_numpy
 from gpubuf.datasets.containers.column import NUMERIC, Columns, File, slices
-from gpubuf.datasets.containers.errors import blaming
+from gpubuf.datasets.refusals import blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import flattened
+
+NestedSteps = Mapping[str, "Values | NestedSteps"]
 
 
 class Spool(File):
@@ -23,7 +24,7 @@ class Spool(File):
         self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its columns)
         weakref.finalize(self, self.stream.close)
 
-    def add(self, number: int, episode: Mapping[str, Any]) -> Columns:
+    def add(self, number: int, episode: NestedSteps) -> Columns:
         """Write an episode of arrays `[steps, ...]`, and return them as columns."""
         columns = {}
         for name, value in flattened(episode).items():

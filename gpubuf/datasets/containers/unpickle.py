@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from gpubuf.datasets.containers.errors import Refusal
+from gpubuf.datasets.refusals import Refusal
 
 LONG_BYTES = 1 << 20  # longer values are left in the file
 # For compressed pickles: what any may unpack to, and how much more for each byte of the file.
@@ -21,7 +21,7 @@ FREE_OPCODES, OPCODES_PER_BYTE = 10**6, 16
 
 OPCODES = {op.code.encode("latin1"): op for op in pickletools.opcodes}
 LENGTH_BYTES = {"BINBYTES": 4, "BINBYTES8": 8, "BYTEARRAY8": 8}
-LITERALS = {
+VALUE_OPCODES = {
     *LENGTH_BYTES,
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "BINFLOAT", "NONE"),
     *("SHORT_BINBYTES", "SHORT_BINSTRING", "BINSTRING"),
@@ -37,7 +37,7 @@ class Extent:
     size: int
 
 
-class Dtype:
+class PickledDtype:
     def __init__(self, code: Any, *_: object) -> None:
         plain = isinstance(code, str) and code.isalnum() and len(code) <= 3
         self.value = np.dtype(code if plain else object)
@@ -46,11 +46,11 @@ class Dtype:
         self.value = self.value.newbyteorder(">" if state[1] == ">" else "<")
 
 
-class Array:
+class PickledArray:
     """Takes the arguments of NumPy's `_frombuffer`, or later the state of an `ndarray`."""
 
     def __init__(
-        self, data: Any, dtype: Dtype, shape: tuple = (), order: Any = "C", axes: Any = None
+        self, data: Any, dtype: PickledDtype, shape: tuple = (), order: Any = "C", axes: Any = None
     ) -> None:
         if len(shape) > 64 or not all(isinstance(n, int) and 0 <= n < 1 << 63 for n in shape):
             raise ValueError("an array has an impossible shape")
@@ -59,15 +59,15 @@ class Array:
 
     def build(self, state: tuple) -> None:
         shape, dtype, fortran, data = state[-4:]
-        Array.__init__(self, data, dtype, shape, "F" if fortran else "C")
+        PickledArray.__init__(self, data, dtype, shape, "F" if fortran else "C")
 
 
 STAND_INS: dict[str, Callable[..., Any]] = {
     "numpy.ndarray": lambda *_: None,
-    "numpy.dtype": Dtype,
-    "numpy.core.multiarray._reconstruct": lambda *_: Array(b"", Dtype("O")),
-    "numpy.core.multiarray.scalar": lambda dtype, data: Array(data, dtype),
-    "numpy.core.numeric._frombuffer": Array,
+    "numpy.dtype": PickledDtype,
+    "numpy.core.multiarray._reconstruct": lambda *_: PickledArray(b"", PickledDtype("O")),
+    "numpy.core.multiarray.scalar": lambda dtype, data: PickledArray(data, dtype),
+    "numpy.core.numeric._frombuffer": PickledArray,
     "_codecs.encode": lambda text, _: text,  # protocol 2 writes bytes as Latin-1 text
     "__builtin__.bytes": lambda: b"",
     "collections.OrderedDict": lambda: {},
@@ -149,7 +149,7 @@ class Unpickler:
 
     def _apply(self, name: str, argument: Any) -> None:
         match name:
-            case _ if name in LITERALS:
+            case _ if name in VALUE_OPCODES:
                 self.stack.append(argument)
             case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
                 self.memo[len(self.memo) if argument is None else argument] = self.stack[-1]

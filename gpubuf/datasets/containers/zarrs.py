@@ -1,8 +1,10 @@
 """Zarr groups of format 2, as a folder or a zip.
 
-Chunks go straight to zarr's codecs. Its arrays would decode them on a pool of threads, each of which
-keeps the memory that it used: 150 MB more for PushT.
+Chunks go straight to zarr's codecs. Its arrays would decode them on a pool of threads, each of
+which keeps the memory that it used: 150 MB more for PushT.
 """
+
+from __future__ import annotations
 
 import json
 import zipfile
@@ -14,8 +16,8 @@ import numpy as np
 
 from gpubuf.datasets.containers.chunks import ChunkGrid
 from gpubuf.datasets.containers.column import BandedFile, Shape
-from gpubuf.datasets.containers.errors import Refusal, blaming, check_nesting, require
 from gpubuf.datasets.containers.npz import check_sizes
+from gpubuf.datasets.refusals import Refusal, blaming, check_nesting, require
 
 if TYPE_CHECKING:
     from numcodecs.abc import Codec
@@ -31,7 +33,7 @@ def is_zipped_zarr(path: Path) -> bool:
         return any(PurePosixPath(name).name in GROUP_MARKS for name in archive.namelist())
 
 
-def allowed_codec(config: dict[str, Any]) -> "Codec":
+def allowed_codec(config: dict[str, Any]) -> Codec:
     import numcodecs
 
     if config["id"] not in CODECS:

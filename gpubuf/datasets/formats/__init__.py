@@ -22,8 +22,8 @@ from gpubuf.datasets.formats import (
     ogbench,
     robomimic,
     stable_worldmodel,
-    storm,
     storm_aligned,
+    storm_pickle,
     vd4rl,
 )
 from gpubuf.errors import FormatError
@@ -35,7 +35,7 @@ FORMATS: dict[str, ModuleType] = {
     "stable_worldmodel": stable_worldmodel,
     "gpubuf": native,
     "storm_aligned": storm_aligned,
-    "storm": storm,
+    "storm": storm_pickle,
     "vd4rl": vd4rl,
     "dreamerv3": dreamerv3,
     "exorl": exorl,

@@ -26,7 +26,9 @@ def marks_goals(terminals: np.ndarray, timeouts: np.ndarray) -> bool:
     return bool(timeouts.any() and 2 * repeats > np.count_nonzero(terminals))
 
 
-def describe(table: Table, last: np.ndarray, terminated: np.ndarray, timeouts: np.ndarray) -> Run:
+def transitions_run(
+    table: Table, last: np.ndarray, terminated: np.ndarray, timeouts: np.ndarray
+) -> Run:
     """Transitions, with bool `[rows]` for where episodes end, and how."""
     # Where files were joined or a time limit has no flag, the observations jump.
     last = last | table.jumps("observations", "next_observations")
@@ -52,4 +54,4 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         table = whole_file(file, "actions")
         terminals, timeouts = table.flags("terminals"), table.time_limits()
         last = timeouts if marks_goals(terminals, timeouts) else terminals | timeouts
-        yield describe(table, last, terminals, timeouts)
+        yield transitions_run(table, last, terminals, timeouts)

@@ -12,7 +12,7 @@ from gpubuf.datasets.frames import image_for, looks_like_colour
 from gpubuf.errors import FormatError
 
 ENDS = "meta/episode_ends"
-RESULTS = re.compile(r"action(/.*)?|reward")
+ACTION_OR_REWARD = re.compile(r"action(/.*)?|reward")
 
 
 def matches(file: File) -> bool:
@@ -31,7 +31,7 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
                 f"{file.path}: {ENDS!r} must rise to the {table.rows} rows of the arrays, "
                 f"but is {np.array2string(ends, threshold=8)}"
             )
-        observations = table.observations_but(RESULTS)
+        observations = table.observations_but(ACTION_OR_REWARD)
         # PushT holds its bytes as float32. A value that is no byte is refused as it is read.
         colour = {key: c for key, c in observations.items() if looks_like_colour(key, c)}
         yield Run(

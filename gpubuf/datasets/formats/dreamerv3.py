@@ -14,7 +14,7 @@ from gpubuf.datasets.formats import dreamer
 from gpubuf.datasets.formats.table import Table, check_rows
 from gpubuf.errors import FormatError
 
-NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-(?P<id>\w+)-(?P<next>\w+)-(?P<rows>\d+)")
+DREAMERV3_NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-(?P<id>\w+)-(?P<next>\w+)-(?P<rows>\d+)")
 
 
 class Chunk(NamedTuple):
@@ -25,7 +25,9 @@ class Chunk(NamedTuple):
 def matches(file: File) -> bool:
     keys = file.columns.keys()
     signed = (
-        NAME.fullmatch(file.path.stem) or "stepid" in keys or keys >= {"reset", "is_first", "id"}
+        DREAMERV3_NAME.fullmatch(file.path.stem)
+        or "stepid" in keys
+        or keys >= {"reset", "is_first", "id"}
     )
     return isinstance(file, Npz) and bool(signed)
 
@@ -37,7 +39,7 @@ def needed(key: str) -> bool:
 def read_chunk(file: File) -> tuple[str, Chunk]:
     table = Table(file.path, file.columns, "action")
     table.peek("is_first")
-    name = NAME.fullmatch(file.path.stem)
+    name = DREAMERV3_NAME.fullmatch(file.path.stem)
     if name is None:
         return str(file.path), Chunk(table, None)
     # Chunks from 2023 are saved whole, with uninitialised memory after the rows in the name.
@@ -65,6 +67,6 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         while link in chunks:
             table, link = chunks.pop(link)
             chain.append(table)
-        yield dreamer.describe(Table.join(chain, needed), late_action=False)
+        yield dreamer.dreamer_run(Table.join(chain, needed), late_action=False)
     for chunk in chunks.values():
         raise FormatError(f"{chunk.table.where}: the links in the chunks' names form a loop")

@@ -7,14 +7,14 @@ import numpy as np
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.containers.column import Column, File
-from gpubuf.datasets.containers.errors import Refusal
 from gpubuf.datasets.containers.npz import Npz
 from gpubuf.datasets.formats import dreamer
 from gpubuf.datasets.formats.table import Table
 from gpubuf.datasets.formats.timesteps import opens_with_filler, timestep_run
 from gpubuf.datasets.frames import layout_of
+from gpubuf.datasets.refusals import Refusal
 
-NAME = re.compile(r"[^_]+_\d+_\d+")
+EXORL_NAME = re.compile(r"[^_]+_\d+_\d+")
 SKILLS = ("skill", "task", "z")  # URLB stores each with the action that it chose
 
 
@@ -24,8 +24,8 @@ def matches(file: File) -> bool:
         isinstance(file, Npz)
         and keys >= {"observation", "action", "discount"}
         and not keys & {"is_first", "image"}
-        and not dreamer.NAME.fullmatch(file.path.stem)
-        and bool(NAME.fullmatch(file.path.stem) or opens_with_filler(file))
+        and not dreamer.DREAMER_NAME.fullmatch(file.path.stem)
+        and bool(EXORL_NAME.fullmatch(file.path.stem) or opens_with_filler(file))
     )
 
 

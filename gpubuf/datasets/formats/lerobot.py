@@ -9,17 +9,17 @@ import numpy as np
 
 from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers.column import Columns, File
-from gpubuf.datasets.containers.errors import Refusal, blaming
 from gpubuf.datasets.containers.pictures import decoded, first_picture
 from gpubuf.datasets.formats.lerobot_meta import INFO, LeRobotFolder
 from gpubuf.datasets.formats.table import Table, as_float, is_numeric, plain_field
 from gpubuf.datasets.frames import image_for
+from gpubuf.datasets.refusals import Refusal, blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField, observation_name
 
 ACTION = re.compile(r"actions?($|\.)")
 EXTRA = re.compile(r"timestamp|(frame_|episode_)?index|(next|complementary_info|annotation)\..*")
-DEPTH = "depth video, which gpubuf does not decode"
+DEPTH_VIDEO = "depth video, which gpubuf does not decode"
 
 
 def matches(file: File) -> bool:
@@ -69,7 +69,7 @@ def terminates(table: Table) -> bool:
     )
 
 
-def describe(folder: LeRobotFolder, number: int, tasks: list[str], first_task: int) -> Run:
+def lerobot_run(folder: LeRobotFolder, number: int, tasks: list[str], first_task: int) -> Run:
     with blaming(f"{folder.path}, episode {number}"):
         table = rows_of(folder, number)
         frames = frames_of(folder, number, table)
@@ -90,7 +90,7 @@ def describe(folder: LeRobotFolder, number: int, tasks: list[str], first_task: i
     declared |= {key: image_for(c.shape) for key, c in frames.items() if c.dtype == np.uint8}
     return Run(
         table.where, table.lengths(), frames | plain, results, table.columns, terminated,
-        final="lost", tasks=tasks, left_out=dict.fromkeys(folder.depth_cameras, DEPTH),
+        final="lost", tasks=tasks, left_out=dict.fromkeys(folder.depth_cameras, DEPTH_VIDEO),
         declared=declared,
     )  # fmt: skip
 
@@ -104,7 +104,7 @@ def scan(files: Iterable[File]) -> Iterator[Unopened]:
             raise FormatError(f"{folder.path}: a LeRobot dataset is the folder that has {INFO}")
         for number in folder.episodes:
             splits = [name for name, numbers in folder.splits.items() if number in numbers]
-            opener = partial(describe, folder, number, tasks, len(tasks))
+            opener = partial(lerobot_run, folder, number, tasks, len(tasks))
             yield Unopened(opener, splits, first_episode + number)
         tasks += folder.tasks
         first_episode += max(folder.episodes) + 1

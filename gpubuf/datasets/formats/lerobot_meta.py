@@ -10,25 +10,25 @@ import numpy as np
 
 from gpubuf.datasets.containers.arrow import Arrow
 from gpubuf.datasets.containers.column import File
-from gpubuf.datasets.containers.errors import MOST_LISTED, Refusal, blaming
 from gpubuf.datasets.containers.video import Video
 from gpubuf.datasets.formats.table import Table
+from gpubuf.datasets.refusals import MOST_LISTED, Refusal, blaming
 
 INFO = "meta/info.json"
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 TEMPLATE = re.compile(r"([^{}]|\{[a-z_]+(:\d{0,2}d)?\})+")  # str.format could do far more
 
-Json = dict[str, Any]
+MetaEntry = dict[str, Any]
 
 
-def json_lines(path: Path) -> list[Json]:
+def json_lines(path: Path) -> list[MetaEntry]:
     with blaming(path):
         return [
             json.loads(line) for line in present(path).read_bytes().splitlines() if line.strip()
         ]
 
 
-def parquet_rows(path: Path) -> list[Json]:
+def parquet_rows(path: Path) -> list[MetaEntry]:
     with blaming(path):
         table = Arrow(present(path)).table
         if table.metadata.num_rows > MOST_LISTED:
@@ -43,13 +43,13 @@ def present(path: Path) -> Path:
     return path
 
 
-def frame_size(feature: Json) -> tuple[int, int]:
+def frame_size(feature: MetaEntry) -> tuple[int, int]:
     """Older datasets give the shape with its channels first."""
     first, second, third = map(int, feature["shape"])
     return (second, third) if first <= 4 < third else (first, second)
 
 
-def is_depth(feature: Json) -> bool:
+def is_depth(feature: MetaEntry) -> bool:
     info = feature.get("info") or feature.get("video_info") or {}
     return bool(info.get("video.is_depth_map") or info.get("is_depth_map"))
 
@@ -78,7 +78,7 @@ class LeRobotFolder(File):
         with blaming(path / "meta"):
             self.episodes, self.tasks = self._episodes(), self._tasks()
 
-    def _episodes(self) -> dict[int, Json]:
+    def _episodes(self) -> dict[int, MetaEntry]:
         if self.packed:
             paths = (self.path / "meta/episodes").glob("*/[!.]*.parquet")
             rows = [row for path in paths for row in parquet_rows(path)]

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.containers.column import File
-from gpubuf.datasets.containers.errors import blaming
 from gpubuf.datasets.containers.hdf5 import Hdf5
 from gpubuf.datasets.formats import robomimic
 from gpubuf.datasets.formats.table import Table
+from gpubuf.datasets.refusals import blaming
 
 
 def matches(file: File) -> bool:
@@ -23,7 +23,7 @@ def matches(file: File) -> bool:
     return signed and "obs" in inner and "next_obs" not in inner
 
 
-def describe(table: Table) -> Run:
+def libero_run(table: Table) -> Run:
     observations, results = table.observations(table.group("obs")), table.results("rewards")
     return Run(
         table.where,
@@ -39,4 +39,4 @@ def describe(table: Table) -> Run:
 
 def scan(files: Iterable[File]) -> Iterator[Run]:
     for file in files:
-        yield from robomimic.demos(file, describe)
+        yield from robomimic.demos(file, libero_run)

@@ -18,7 +18,6 @@ import numpy as np
 from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers.arrow import Arrow
 from gpubuf.datasets.containers.column import Column, File, Shape
-from gpubuf.datasets.containers.errors import MOST_LISTED, Refusal, blaming
 from gpubuf.datasets.containers.pictures import decoded, first_picture
 from gpubuf.datasets.formats.table import (
     Table,
@@ -27,6 +26,7 @@ from gpubuf.datasets.formats.table import (
     numbered_groups,
     plain_field,
 )
+from gpubuf.datasets.refusals import MOST_LISTED, Refusal, blaming
 from gpubuf.errors import FormatError
 
 TUPLE_MEMBER = re.compile(r"(?<=/)_index_(?=\d+(/|$))")  # hdf5's "_index_0" is Arrow's "0"
@@ -91,7 +91,7 @@ def restored(column: Column, shape: Shape | None, flattened: bool, where: str) -
     return column
 
 
-def describe(table: Table, metadata: Metadata, padded: bool) -> Run:
+def minari_run(table: Table, metadata: Metadata, padded: bool) -> Run:
     table.columns = {TUPLE_MEMBER.sub("", key): column for key, column in table.columns.items()}
     for key, column in (table.find("observations") | table.find("actions")).items():
         where = f"{table.where}, {key!r}"
@@ -124,7 +124,7 @@ def scan_hdf5(file: File) -> list[Run]:
             f"{file.path}: cut off: has {len(tables)} episodes, "
             f"but {metadata.path.name} counts {metadata.episodes}"
         )
-    return [describe(table, metadata, padded=False) for table in tables]
+    return [minari_run(table, metadata, padded=False) for table in tables]
 
 
 def refuse_parts(folder: Path, name: str, count: int) -> Run:
@@ -155,6 +155,6 @@ def scan(files: Iterable[File]) -> Iterator[Run | Unopened]:
         metadata, runs = datasets[folder]
         if name in runs:
             refuse_parts(folder, name, 2)
-        runs[name] = describe(Table(file.path, file.columns, "actions"), metadata, padded=True)
+        runs[name] = minari_run(Table(file.path, file.columns, "actions"), metadata, padded=True)
     for folder, (metadata, runs) in datasets.items():
         yield from in_order(folder, metadata, runs)

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from gpubuf.datasets.align import FLAGS, Run
 from gpubuf.datasets.containers.buffers import Stored
 from gpubuf.datasets.containers.column import Columns, File
-from gpubuf.datasets.containers.spool import Spool
+from gpubuf.datasets.containers.spool import NestedSteps, Spool
 from gpubuf.datasets.fitting import field_like
 from gpubuf.datasets.formats.table import TEXT, Table, plain_field, whole_file
 from gpubuf.errors import FormatError
@@ -21,7 +20,7 @@ def matches(file: File) -> bool:
     return isinstance(file, Stored) or (keys >= {*FLAGS} and "is_terminal" not in keys)
 
 
-def describe(table: Table, stored: Stored | None = None) -> Run:
+def native_run(table: Table, stored: Stored | None = None) -> Run:
     """Flags that are missing, or were sliced away with an episode's ends, are filled in."""
     terminated, truncated, first, last = (table.flags(key, required=False) for key in FLAGS)
     lengths = table.lengths(first=first, last=last) if stored is None else stored.lengths
@@ -48,20 +47,20 @@ def describe(table: Table, stored: Stored | None = None) -> Run:
 def from_buffer(stored: Stored) -> Run:
     """Its fields stay as they are declared, but not where they are stored."""
     fields, extra = stored.buffer.fields, stored.buffer.extra
-    run = describe(Table(stored.path, stored.columns, next(iter(fields))), stored)
+    run = native_run(Table(stored.path, stored.columns, next(iter(fields))), stored)
     run.declared = {name: replace(field_like(field), store=None) for name, field in fields.items()}
     run.tasks = extra.get("tasks") if isinstance(extra, Mapping) else None
     return run
 
 
-def from_episodes(episodes: Iterable[Mapping[str, Any]]) -> Iterator[Run]:
+def from_episodes(episodes: Iterable[NestedSteps]) -> Iterator[Run]:
     spool = Spool()
     for number, episode in enumerate(episodes):
         columns = spool.add(number, episode)
-        yield describe(Table(f"episode {number}", columns, counted(columns)))
+        yield native_run(Table(f"episode {number}", columns, step_column(columns)))
 
 
-def counted(columns: Columns) -> str:
+def step_column(columns: Columns) -> str:
     """The column whose rows count the steps."""
     return "is_first" if "is_first" in columns else next(iter(columns), "action")
 
@@ -71,4 +70,4 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         if isinstance(file, Stored):
             yield from_buffer(file)
         else:
-            yield describe(whole_file(file, counted(file.columns)))
+            yield native_run(whole_file(file, step_column(file.columns)))

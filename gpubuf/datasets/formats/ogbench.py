@@ -24,12 +24,12 @@ def matches(file: File) -> bool:
     return isinstance(file, Npz) and keys >= {"observations", "actions", "terminals"} and signed
 
 
-def describe(file: File) -> Run:
+def ogbench_run(file: File) -> Run:
     table = whole_file(file, "actions")
     last = table.flags("terminals")
     solved = ~table.flags("masks") if "masks" in table.columns else np.zeros_like(last)
     if "next_observations" in table.columns:
-        return d4rl.describe(table, last, solved, last & ~solved)
+        return d4rl.transitions_run(table, last, solved, last & ~solved)
     lengths = table.lengths(last=~table.flags("valids") if "valids" in table.columns else last)
     observations, results = {"obs": table.take("observations")}, table.results("rewards")
     return Run(table.where, lengths, observations, results, table.columns, solved)
@@ -38,5 +38,5 @@ def describe(file: File) -> Run:
 def scan(files: Iterable[File]) -> Iterator[Run]:
     for file in files:
         yield replace(
-            describe(file), splits=["val" if file.path.stem.endswith("-val") else "train"]
+            ogbench_run(file), splits=["val" if file.path.stem.endswith("-val") else "train"]
         )

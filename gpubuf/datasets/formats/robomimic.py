@@ -6,8 +6,8 @@ import numpy as np
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.containers.column import File, concatenate
-from gpubuf.datasets.containers.errors import MOST_LISTED, blaming
 from gpubuf.datasets.formats.table import Table, check_rows, episode_groups, numbered_groups
+from gpubuf.datasets.refusals import MOST_LISTED, blaming
 from gpubuf.errors import FormatError
 
 PREFIX = "data/demo_"
@@ -18,7 +18,7 @@ def matches(file: File) -> bool:
     return any(numbered_groups(file, PREFIX))
 
 
-def splits_of(file: File) -> dict[str, list[str]]:
+def masks_by_demo(file: File) -> dict[str, list[str]]:
     """For each group's name, the lists under `mask/` that name it."""
     splits: dict[str, list[str]] = {}
     for key, column in file.columns.items():
@@ -31,7 +31,7 @@ def splits_of(file: File) -> dict[str, list[str]]:
 
 
 def demos(file: File, describe: Callable[[Table], Run]) -> list[Run]:
-    splits, runs = splits_of(file), []
+    splits, runs = masks_by_demo(file), []
     for name, table in episode_groups(file, PREFIX, "actions").items():
         runs.append(describe(table))
         runs[-1].splits = splits.get(name, ())
@@ -51,7 +51,7 @@ def put_initial_states_first(table: Table) -> bool:
     return bool(states)
 
 
-def describe(table: Table) -> Run:
+def robomimic_run(table: Table) -> Run:
     with_initial = put_initial_states_first(table)
     observations = table.group("obs", required=False)
     has_final_row = with_initial and not observations
@@ -90,6 +90,6 @@ def unmark_time_limits(runs: list[Run]) -> None:
 
 def scan(files: Iterable[File]) -> Iterator[Run]:
     for file in files:
-        runs = demos(file, describe)
+        runs = demos(file, robomimic_run)
         unmark_time_limits(runs)
         yield from runs

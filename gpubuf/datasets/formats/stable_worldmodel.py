@@ -17,7 +17,7 @@ from gpubuf.datasets.formats.table import Table, check_rows, is_numeric
 from gpubuf.errors import FormatError
 
 INDEX = ("ep_len", "ep_offset")
-NOT_OBSERVATIONS = re.compile(
+RECORDER_COLUMNS = re.compile(
     r"action(/.*)?|reward|terminated|truncated|step_idx|ep(isode)?_idx|id|seed|render_time"
 )
 
@@ -49,7 +49,7 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         extras = {key: table.columns.pop(key) for key in columns if not is_numeric(columns[key])}
 
         kinds = recorded(table, offsets, stops - 1)
-        observations, results = table.observations_but(NOT_OBSERVATIONS), table.results("reward")
+        observations, results = table.observations_but(RECORDER_COLUMNS), table.results("reward")
         terminated, truncated = table.flags("terminated", required=False), table.time_limits()
         extras |= table.columns
         for low, high in pairwise([0, *np.flatnonzero(np.diff(kinds)) + 1, len(kinds)]):

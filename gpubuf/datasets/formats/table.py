@@ -22,8 +22,8 @@ from gpubuf.datasets.containers.column import (
     concatenate,
     slices,
 )
-from gpubuf.datasets.containers.errors import MOST_EPISODES, MOST_ROW_BYTES, MOST_ROWS, blaming
 from gpubuf.datasets.containers.hdf5 import Hdf5
+from gpubuf.datasets.refusals import MOST_ARRAY_ROWS, MOST_EPISODES, MOST_ROW_BYTES, blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import Field, observation_name, squeezed
 
@@ -90,8 +90,10 @@ class Table:
         self.rows = len(next(iter(self.find(action).values())))
         if not self.rows:
             raise FormatError(f"{where}: is empty: {action!r} has no rows")
-        if self.rows > MOST_ROWS:
-            raise FormatError(f"{where}: declares {self.rows:,} rows; the limit is {MOST_ROWS:,}")
+        if self.rows > MOST_ARRAY_ROWS:
+            raise FormatError(
+                f"{where}: declares {self.rows:,} rows; the limit is {MOST_ARRAY_ROWS:,}"
+            )
 
     def find(self, key: str, required: bool = True) -> Columns:
         """The array `key`, or the arrays nested in it, under their full names."""
@@ -145,8 +147,8 @@ class Table:
         if self.rows > MOST_EPISODES:
             raise FormatError(f"{self.where}: has over {MOST_EPISODES:,} episodes")
         values = self.values(key)
-        if not ((values >= 0) & (values <= MOST_ROWS) & (values == values.round())).all():
-            raise FormatError(f"{self.where}: {key!r} should hold counts up to {MOST_ROWS:,}")
+        if not ((values >= 0) & (values <= MOST_ARRAY_ROWS) & (values == values.round())).all():
+            raise FormatError(f"{self.where}: {key!r} should hold counts up to {MOST_ARRAY_ROWS:,}")
         return values.astype(np.int64)
 
     def flags(self, key: str, required: bool = True) -> np.ndarray:

@@ -5,12 +5,11 @@ row has fillers for them.
 """
 
 from collections.abc import Collection
-from typing import Literal
 
 import numpy as np
 
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.containers.column import Columns, File, Layout
 from gpubuf.datasets.formats.table import Table, as_float, is_numeric
 
 
@@ -32,7 +31,7 @@ def timestep_run(
     lengths: np.ndarray,
     observations: Columns,
     *,
-    layout: Literal["HWC", "CHW"] = "HWC",
+    layout: Layout = "HWC",
     late_action: bool = True,
     with_action: Collection[str] = (),
 ) -> Run:

@@ -3,12 +3,12 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
 
 from gpubuf.errors import FormatError
 
 # A few bytes can declare any amount of work. docs/datasets.md states these limits.
-MOST_ROWS = 10**8  # of one array
+MOST_ARRAY_ROWS = 10**8  # of one array
 MOST_ROW_BYTES = 256 << 20
 MOST_EPISODES = 10**7  # of one file
 MOST_LISTED = 10**6  # episodes or tasks that one file of metadata counts
@@ -44,7 +44,7 @@ def check_sharing(followed: int, stored: int) -> None:
         raise Refusal(f"repeats shared parts until it is over {MOST_SHARING} times its own size")
 
 
-def require(module: str, package: str, purpose: str) -> Any:
+def require(module: str, package: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)

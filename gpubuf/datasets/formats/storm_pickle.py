@@ -15,7 +15,7 @@ def matches(file: File) -> bool:
     return isinstance(file, Pickle) and file.columns.keys() >= {"obs", "action", "reward", "done"}
 
 
-def describe(file: File) -> Run:
+def storm_run(file: File) -> Run:
     table = Table(file.path, file.columns, "action")
     table.peek("reward")
     done, timeouts = table.flags("done"), table.time_limits()
@@ -33,4 +33,4 @@ def describe(file: File) -> Run:
 
 
 def scan(files: Iterable[File]) -> Iterator[Run]:
-    return map(describe, files)
+    return map(storm_run, files)
