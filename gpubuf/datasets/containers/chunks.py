@@ -56,8 +56,8 @@ class ChunkGrid(NamedTuple):
         rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
 
         def place(corner: Shape) -> None:
-            origin = np.array([corner[0] - start, *corner[1:]])
-            target = rows[tuple(map(slice, origin, origin + self.chunk))]
+            spans = zip((corner[0] - start, *corner[1:]), self.chunk, strict=True)
+            target = rows[tuple(slice(low, low + side) for low, side in spans)]
             target[...] = decode(corner)[tuple(map(slice, target.shape))]  # edges stick out
 
         in_parallel(place, corners)

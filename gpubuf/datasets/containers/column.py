@@ -23,7 +23,7 @@ Convert = Callable[[np.ndarray], np.ndarray]
 
 NUMERIC = "biuf"
 SLICE_BYTES = 1 << 20  # temporaries of this size stay in cache, and malloc reuses them
-FEW_ROWS = 16  # large frames are fetched this many at a time, for threads to share
+FEW_ROWS = 16  # large frames are converted this many at a time, for threads to share
 
 
 class File:
@@ -217,7 +217,8 @@ class Column:
         while low < len(rows):
             first = int(rows[low])
             segment = self.segments[bisect_right(self.segments, first, key=lambda s: s.stop)]
-            few = min(FEW_ROWS, rows_in(segment.row_bytes, FEW_ROWS * SLICE_BYTES))
+            most = 1 if segment.convert is np.asarray else FEW_ROWS
+            few = min(most, rows_in(segment.row_bytes, FEW_ROWS * SLICE_BYTES))
             stop = min(segment.stop, first + max(few, rows_in(segment.row_bytes)))
             high = int(rows.searchsorted(stop))
             stored = rows[low:high] + (segment.offset - segment.start)

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gpubuf.datasets.containers.chunks import ChunkGrid
-from gpubuf.datasets.containers.column import NUMERIC, BandedFile, Shape, slices
+from gpubuf.datasets.containers.column import NUMERIC, BandedFile, Shape, rows_in, slices
 from gpubuf.datasets.refusals import Refusal, check_nesting, check_sharing, require
 
 if TYPE_CHECKING:
     import h5py
 
 CACHE_BYTES = 128 << 20  # holds one band of chunks of a V-D4RL shard
+INFLATE_BYTES = 4 << 20  # at a time, so that starting threads is worth it
 MOST_OPEN = 32  # arrays of a file that keep their chunk cache
 
 
@@ -168,7 +169,8 @@ class Hdf5(BandedFile):
             data = data if unfiltered else zlib.decompress(data, bufsize=grid.chunk_bytes)
             return np.frombuffer(data, grid.dtype).reshape(grid.chunk)
 
-        return grid.bands(start, stop, inflate)
+        least = rows_in(self.columns[key].row_bytes, INFLATE_BYTES)
+        return grid.bands(start, max(stop, start + least), inflate)
 
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         rows = len(self.columns.get(key) or self.constants[key])
