@@ -45,6 +45,11 @@ class Run:
     splits: Collection[str] = ()  # those that its episodes belong to
     tasks: Sequence[str] | None = None  # the texts that "task_index" counts
 
+    def __post_init__(self) -> None:
+        text = [name for name, column in self.observations.items() if column.is_text]
+        self.observations = {name: c for name, c in self.observations.items() if name not in text}
+        self.left_out = {**self.left_out, **dict.fromkeys(text, "text, not an array of numbers")}
+
     @cached_property
     def columns(self) -> Columns:
         usual = self.observations | self.results

@@ -157,6 +157,7 @@ def test_hdf5_chunks_that_straddle_blocks(tmp_path, monkeypatch, chunks, filters
         options = {"compression": "gzip", "chunks": chunks} | filters
         file.create_dataset("observation", data=frames, **options)
     monkeypatch.setattr(hdf5, "CACHE_BYTES", window)
+    monkeypatch.setattr(hdf5, "INFLATE_BYTES", 500)
     monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 2000)
     assert_episodes(read_episodes(path), map(expected, truth))
 

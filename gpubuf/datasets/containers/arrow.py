@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpubuf.datasets.containers.column import BandedFile
+from gpubuf.datasets.containers.column import File
 from gpubuf.datasets.refusals import Refusal, check_nesting, require
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def checked_height(group: pyarrow.parquet.RowGroupMetaData) -> int:
     return group.num_rows
 
 
-class Arrow(BandedFile):
+class Arrow(File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.pa = require("pyarrow", "pyarrow", f"Reading {path}")

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpubuf.buffer import Buffer
 from gpubuf.datasets.casting import as_numpy, host_dtype
-from gpubuf.datasets.containers.column import BandedFile
+from gpubuf.datasets.containers.column import File
 from gpubuf.datasets.refusals import Refusal
 from gpubuf.errors import FormatError
 
@@ -20,7 +20,7 @@ def load_checkpoint(path: Path) -> Buffer:
         return Buffer.load(path, device="cpu")
 
 
-class Stored(BandedFile):
+class Stored(File):
     def __init__(self, buffer: Buffer, path: Path = Path("<buffer>")) -> None:
         super().__init__(path)
         self.buffer = buffer

@@ -36,6 +36,7 @@ class File:
         self.columns: Columns = {}  # nested names are joined by "/"
         self.constants: Columns = {}  # arrays without axes, as one row
         self.groups: list[str] = []
+        self.bands: dict[str, tuple[int, np.ndarray]] = {}
 
     def declare(self, key: str, shape: Shape, dtype: np.dtype) -> Column:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -44,35 +45,15 @@ class File:
         (self.columns if shape else self.constants)[key] = column
         return column
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`. Reading an array front to back must be cheap."""
-        raise NotImplementedError
-
-    def check_present(self) -> None:
-        """Refuse a file that was listed unopened and is missing, before others are decoded."""
-
-    def check_written(self, key: str, rows: np.ndarray) -> None:
-        """Refuse rows that the file declares but does not hold, and would make up."""
-
-    def verify(self) -> None:
-        """Finish the checksums of arrays that were read in part."""
-
-    def close(self) -> None:
-        """Release handles and caches. A later `read` opens the file again."""
-
-
-class BandedFile(File):
-    """A file that can only be decoded many rows at a time. Each array's last band is kept."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.bands: dict[str, tuple[int, np.ndarray]] = {}
-
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
-        """Decoded rows that include `start`, and the number of the first of them."""
+        """The number of a row, and the rows from it on, which include `start`.
+
+        A container decodes as many as suit it. Going through an array in order must be cheap.
+        """
         raise NotImplementedError
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop`. A band that goes on beyond them is kept for the next call."""
         parts: list[np.ndarray] = []
         while start < stop:
             first, rows = self.bands.pop(key, (0, np.empty(0)))
@@ -88,7 +69,17 @@ class BandedFile(File):
                 self.bands[key] = first, rows
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def check_present(self) -> None:
+        """Refuse a file that was listed unopened and is missing, before others are decoded."""
+
+    def check_written(self, key: str, rows: np.ndarray) -> None:
+        """Refuse rows that the file declares but does not hold, and would make up."""
+
+    def verify(self) -> None:
+        """Finish the checksums of arrays that were read in part."""
+
     def close(self) -> None:
+        """Release handles and caches. A later `read` opens the file again."""
         self.bands.clear()
 
 
@@ -170,6 +161,10 @@ class Column:
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "SU"
 
     @property
     def key(self) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gpubuf.datasets.containers.chunks import ChunkGrid
-from gpubuf.datasets.containers.column import NUMERIC, BandedFile, Shape, rows_in, slices
+from gpubuf.datasets.containers.column import NUMERIC, File, Shape, rows_in, slices
 from gpubuf.datasets.refusals import Refusal, check_nesting, check_sharing, require
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Written(NamedTuple):
     bands: np.ndarray
 
 
-class Hdf5(BandedFile):
+class Hdf5(File):
     overlaps = False  # h5py has one lock for all files
 
     def __init__(self, path: Path) -> None:

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from gpubuf.datasets.containers.column import SLICE_BYTES, BandedFile, Shape
+from gpubuf.datasets.containers.column import SLICE_BYTES, File, Shape
 from gpubuf.datasets.refusals import Refusal, blaming
 
 VERIFY_BYTES = 64 << 20  # a longer unread tail is not decompressed just for its checksum
@@ -55,7 +55,7 @@ def skip_to(stream: IO[bytes], position: int) -> None:
             raise EOFError("the array ends early")
 
 
-class Npz(BandedFile):
+class Npz(File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.members: dict[str, Member] = {}

@@ -84,18 +84,18 @@ class Pickle(File):
             stack = Stacker(unpickler).stack
             return {key: v if rows_in_file(v) else stack(v) for key, v in content.items()}
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         if key not in self.arrays:
             self.arrays = self._load()
         array = self.arrays[key]
         if isinstance(array, np.ndarray):
-            return np.atleast_1d(array)[start:stop]
+            return start, np.atleast_1d(array)[start:stop]
         if key not in self.streams:
             self.streams[key] = self.opener(self.path, "rb")
         row_bytes = self.columns[key].row_bytes
         self.streams[key].seek(array.data.offset + start * row_bytes)
         data = self.streams[key].read((stop - start) * row_bytes)
-        return np.frombuffer(data, array.dtype).reshape(stop - start, *array.shape[1:])
+        return start, np.frombuffer(data, array.dtype).reshape(stop - start, *array.shape[1:])
 
     def close(self) -> None:
         arrays = self.arrays.items()

@@ -40,8 +40,8 @@ class Spool(File):
                     self.stream.write(array[part].astype(columns[name].dtype, copy=False).tobytes())
         return columns
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         column = self.columns[key]
         self.stream.seek(self.offsets[key] + start * column.row_bytes)
         data = self.stream.read((stop - start) * column.row_bytes)
-        return np.frombuffer(data, column.dtype).reshape(stop - start, *column.shape)
+        return start, np.frombuffer(data, column.dtype).reshape(stop - start, *column.shape)

@@ -83,7 +83,7 @@ class Video(File):
         if not self.path.is_file():
             raise Refusal("is missing; leave out its episodes with episodes=, or it with keys=")
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         decoder = self._decoder = self._decoder or VideoCursor(self.path)
         (height, width), (first, times) = self.size, self.times[key]
         # Scaling to packed RGB would give each two pixels one colour.
@@ -96,7 +96,7 @@ class Video(File):
             if (frame.height, frame.width) != self.stored:
                 raise Refusal(f"has frames of {frame.height, frame.width}, not of {self.stored}")
             out[:] = decoder.scaler.reformat(frame, **options).to_ndarray()
-        return frames
+        return start, frames
 
     def close(self) -> None:
         if self._decoder is not None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpubuf.datasets.containers.chunks import ChunkGrid
-from gpubuf.datasets.containers.column import BandedFile, Shape
+from gpubuf.datasets.containers.column import File, Shape
 from gpubuf.datasets.containers.npz import check_sizes
 from gpubuf.datasets.refusals import Refusal, blaming, check_nesting, require
 
@@ -55,7 +55,7 @@ def files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
             raise Refusal(f"{path} is a broken link, or not a regular file")
 
 
-class Zarr(BandedFile):
+class Zarr(File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         require("zarr", "zarr", f"Reading {path}")  # which brings numcodecs

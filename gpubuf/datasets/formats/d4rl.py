@@ -43,7 +43,6 @@ def transitions_run(
         timeouts,
         final="successor" if after else "lost",
         successors=after and table.observations(after),
-        left_out=table.left_out,
     )
 
 

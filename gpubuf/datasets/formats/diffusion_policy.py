@@ -37,5 +37,4 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         yield Run(
             table.where, lengths, observations, table.results("reward"), {}, final="lost",
             declared={key: image_for(column.shape) for key, column in colour.items()},
-            left_out=table.left_out,
         )  # fmt: skip

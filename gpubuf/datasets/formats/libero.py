@@ -33,7 +33,6 @@ def libero_run(table: Table) -> Run:
         table.columns,
         table.flags("dones", required=False),
         late=(*results, "terminated", "states"),  # states are recorded before the action
-        left_out=table.left_out,
     )
 
 

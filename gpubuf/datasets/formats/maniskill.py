@@ -28,5 +28,4 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
                 table.columns,
                 table.flags("terminated"),
                 table.time_limits(),
-                left_out=table.left_out,
             )

@@ -73,7 +73,7 @@ class Metadata:
 
 def restored(column: Column, shape: Shape | None, flattened: bool, where: str) -> Column:
     """A column in its space's shape: unflattened, or decoded from JPEG."""
-    if column.shape == shape or not len(column) or column.dtype.kind in "SU":
+    if column.shape == shape or not len(column) or column.is_text:
         return column
     if flattened and shape is not None and math.prod(shape) == math.prod(column.shape):
         return replace(column, shape=shape)
@@ -112,7 +112,6 @@ def minari_run(table: Table, metadata: Metadata, padded: bool) -> Run:
         terminated,
         truncated,
         declared={key: plain_field(c) for key, c in typed.items() if is_numeric(c)},
-        left_out=table.left_out,
     )
 
 

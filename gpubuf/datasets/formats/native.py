@@ -10,7 +10,7 @@ from gpubuf.datasets.containers.buffers import Stored
 from gpubuf.datasets.containers.column import Columns, File
 from gpubuf.datasets.containers.spool import NestedSteps, Spool
 from gpubuf.datasets.fitting import field_like
-from gpubuf.datasets.formats.table import TEXT, Table, plain_field, whole_file
+from gpubuf.datasets.formats.table import Table, plain_field, whole_file
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField
 
@@ -29,7 +29,7 @@ def native_run(table: Table, stored: Stored | None = None) -> Run:
     closed = closed | ((terminated | truncated)[ends - 1] & (lengths > 1))
     truncated[ends] |= ~closed & ~terminated[ends]
 
-    text = {key: TEXT for key, column in table.columns.items() if column.dtype.kind in "SU"}
+    text = {key: column for key, column in table.columns.items() if column.is_text}
     columns = {key: table.peek(key) for key in table.columns if key not in text}
     if not columns:
         raise FormatError(f"{table.where}: holds nothing but flags")
@@ -39,8 +39,8 @@ def native_run(table: Table, stored: Stored | None = None) -> Run:
     plain = {k: c for k, c in columns.items() if (c.dtype, len(c.shape)) != (np.uint8, 3)}
     declared: dict[str, AnyField] = {key: plain_field(column) for key, column in plain.items()}
     return Run(
-        table.where, lengths, columns, results, {}, terminated, truncated,
-        final="verbatim", declared=declared, left_out=text,
+        table.where, lengths, columns | text, results, {}, terminated, truncated,
+        final="verbatim", declared=declared,
     )  # fmt: skip
 
 

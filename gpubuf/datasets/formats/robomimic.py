@@ -22,7 +22,7 @@ def masks_by_demo(file: File) -> dict[str, list[str]]:
     """For each group's name, the lists under `mask/` that name it."""
     splits: dict[str, list[str]] = {}
     for key, column in file.columns.items():
-        names = column.dtype.kind in "SU" and not column.shape and column.row_bytes <= LONGEST_NAME
+        names = column.is_text and not column.shape and column.row_bytes <= LONGEST_NAME
         if key.startswith("mask/") and names and 0 < len(column) <= MOST_LISTED:
             with blaming(f"{file.path}, {key!r}"):
                 for name in file.read(key, 0, len(column)):
@@ -67,7 +67,6 @@ def robomimic_run(table: Table) -> Run:
         timeouts,
         final="row" if has_final_row else "successor" if after else "lost",
         successors=after and table.observations(after),
-        left_out=table.left_out,
     )
 
 

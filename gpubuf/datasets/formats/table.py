@@ -28,7 +28,6 @@ from gpubuf.errors import FormatError
 from gpubuf.fields import Field, observation_name, squeezed
 
 TIME_LIMITS = ("timeouts", "timeout", "time_outs", "truncations", "truncated", "truncateds")
-TEXT = "text, not an array of numbers"
 
 
 def check_rows(where: str, key: str, column: Column, *allowed: int) -> None:
@@ -86,7 +85,6 @@ class Table:
 
     def __init__(self, where: object, columns: Columns, action: str) -> None:
         self.where, self.columns, self.action = str(where), dict(columns), action
-        self.left_out: dict[str, str] = {}
         self.rows = len(next(iter(self.find(action).values())))
         if not self.rows:
             raise FormatError(f"{where}: is empty: {action!r} has no rows")
@@ -111,9 +109,7 @@ class Table:
         """A single one is "obs". Several keep their names, unless those mean something else."""
         if not columns:
             raise FormatError(f"{self.where}: holds no observations")
-        named = {"obs" if len(columns) == 1 else observation_name(k): c for k, c in columns.items()}
-        self.left_out |= {name: TEXT for name, c in named.items() if c.dtype.kind in "SU"}
-        return {name: column for name, column in named.items() if name not in self.left_out}
+        return {"obs" if len(columns) == 1 else observation_name(k): c for k, c in columns.items()}
 
     def observations_but(self, others: re.Pattern[str]) -> Columns:
         """Take every column whose name has no other meaning."""

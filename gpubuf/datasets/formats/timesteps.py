@@ -50,5 +50,5 @@ def timestep_run(
     late = ("reward", "discount", "terminated", *((*results, *with_action) if late_action else ()))
     return Run(
         table.where, lengths, observations, results, table.columns, terminated,
-        late=late, layout=layout, left_out=table.left_out,
+        late=late, layout=layout,
     )  # fmt: skip
