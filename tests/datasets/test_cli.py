@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 from dataset_lerobot import robot_episodes, write_lerobot
 from dataset_truth import assert_episodes, rollouts, stored
 from dataset_writers import write_d4rl, write_dreamer, write_exorl, write_ogbench
-from gpubuf import Buffer, read
+from gpubuf import Buffer, FormatError, read
 from gpubuf.cli import main
 
 
@@ -115,3 +115,21 @@ def test_convert_writes_what_read_gives_and_nothing_else(tmp_path, capsys):
     next(source.rglob("*.mp4")).write_bytes(b"damaged")
     assert main([*command[:2], str(target.with_name("b"))]) == 1
     assert list(target.parent.iterdir()) == [target]
+
+
+def test_a_converted_dataset_opens_unverified_without_its_frames_being_read(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "converted"
+    source.mkdir()
+    write_exorl(source, rollouts(frame=(3, 32, 32)))
+    assert main(["convert", str(source), str(target)]) == 0
+    wanted = stored(read(source))
+    assert_episodes([stored(Buffer.load(target, mmap=True, verify=False))], [wanted])
+
+    frames = max(target.iterdir(), key=lambda path: path.stat().st_size)
+    content = bytearray(frames.read_bytes())
+    content[len(content) // 2] ^= 1
+    frames.write_bytes(content)
+    unverified = stored(Buffer.load(target, mmap=True, verify=False))
+    assert np.count_nonzero(unverified["obs"] != wanted["obs"]) == 1
+    with pytest.raises(FormatError, match=frames.name):
+        Buffer.load(target, mmap=True)
