@@ -169,8 +169,9 @@ class Hdf5(File):
             data = data if unfiltered else zlib.decompress(data, bufsize=grid.chunk_bytes)
             return np.frombuffer(data, grid.dtype).reshape(grid.chunk)
 
+        first = start - start % grid.height
         least = rows_in(self.columns[key].row_bytes, INFLATE_BYTES)
-        return grid.bands(start, max(stop, start + least), inflate)
+        return grid.bands(start, max(stop, first + least), inflate)
 
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         rows = len(self.columns.get(key) or self.constants[key])
