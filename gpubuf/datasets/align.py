@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpubuf.datasets.containers.column import Column, Columns, Layout, RowCopy
+from gpubuf.datasets.containers.column import Column, Layout, NamedColumns, RowCopy
 from gpubuf.fields import AnyField
 
 Steps = dict[str, np.ndarray]
 
-FLAGS = ("terminated", "truncated", "is_first", "is_last")
+STEP_FLAGS = ("terminated", "truncated", "is_first", "is_last")
 
 
 @dataclass
@@ -25,16 +25,16 @@ class Run:
 
     where: str  # for messages
     lengths: np.ndarray  # rows of observations in each episode
-    observations: Columns
-    results: Columns  # the action, and the reward and discount where there are any
-    extras: Columns  # read only on request
+    observations: NamedColumns
+    results: NamedColumns  # the action, and the reward and discount where there are any
+    extras: NamedColumns  # read only on request
     terminated: np.ndarray | None = None  # bool, as many rows as the action
     truncated: np.ndarray | None = None
     _: KW_ONLY
     # Where an episode's final observation is: its last row; the last row of `successors`, the
     # observations after each action; or lost. With "verbatim", rows are steps already.
     final: Literal["row", "successor", "lost", "verbatim"] = "row"
-    successors: Columns = field(default_factory=dict)
+    successors: NamedColumns = field(default_factory=dict)
     late: Collection[str] = ()  # stored one row later, with the observation that they led to
     backwards: bool = False  # each episode is stored last step first
     # Each episode's first row and the arrays' length, unless the episodes fill them end to end.
@@ -51,7 +51,7 @@ class Run:
         self.left_out = {**self.left_out, **dict.fromkeys(text, "text, not an array of numbers")}
 
     @cached_property
-    def columns(self) -> Columns:
+    def columns(self) -> NamedColumns:
         usual = self.observations | self.results
         return usual | {name: column for name, column in self.extras.items() if name not in usual}
 
@@ -102,7 +102,7 @@ def align(
 
     Args:
         episodes, times: `[steps]`, each step's episode in the run and its place in that episode.
-        out: zeroed arrays `[steps, ...]`, with those of `FLAGS`.
+        out: zeroed arrays `[steps, ...]`, with those of `STEP_FLAGS`.
         prepare: gives a named column the dtype and size that `out` has for it.
     """
     lengths, closing = run.lengths[episodes], run.closing[episodes]
@@ -123,7 +123,7 @@ def align(
     out["truncated"] |= (left == closing) & ~out["terminated"]
 
     for name, array in out.items():
-        if name in FLAGS:
+        if name in STEP_FLAGS:
             continue
         column = prepare(name, run.columns[name])
         if name in run.successors:

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from gpubuf.datasets.refusals import Refusal
 
-Values = ArrayLike | torch.Tensor  # what users may give where an array is wanted
+UserArray = ArrayLike | torch.Tensor  # what users may give where an array is wanted
 
 
 def host_dtype(dtype: torch.dtype) -> np.dtype:
@@ -14,7 +14,7 @@ def host_dtype(dtype: torch.dtype) -> np.dtype:
     return torch.empty(0, dtype=torch.float32 if dtype is torch.bfloat16 else dtype).numpy().dtype
 
 
-def as_numpy(value: Values) -> np.ndarray:
+def as_numpy(value: UserArray) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype is torch.bfloat16 else value).detach().cpu()
     return np.asarray(value)

@@ -10,9 +10,9 @@ import torch
 
 from gpubuf import _arguments as arguments
 from gpubuf.datasets import frames
-from gpubuf.datasets.align import FLAGS, Steps
+from gpubuf.datasets.align import STEP_FLAGS, Steps
 from gpubuf.datasets.blocks import Blocks
-from gpubuf.datasets.casting import Values, as_numpy, exactly
+from gpubuf.datasets.casting import UserArray, as_numpy, exactly
 from gpubuf.datasets.choosing import Choice, EpisodeNumbers, choose, splits_of
 from gpubuf.datasets.containers.column import NUMERIC, Column, common_type
 from gpubuf.datasets.formats.table import checked_column, plain_field
@@ -21,7 +21,7 @@ from gpubuf.datasets.refusals import blaming
 from gpubuf.datasets.sources import Source, scanning
 from gpubuf.fields import AnyField, Field, Image
 
-Relabel = Callable[[Steps], Values]
+Relabel = Callable[[Steps], UserArray]
 
 
 def checked_size(size: Sequence[int]) -> frames.FrameSize:
@@ -69,14 +69,14 @@ class Dataset:
         fields: dict[str, AnyField] = {}
         for name in sources:
             unread = name == "reward" and not all(name in run.results for run in self.runs)
-            if name not in FLAGS and not (unread and self.relabel):
+            if name not in STEP_FLAGS and not (unread and self.relabel):
                 column = self._checked(name)
                 with blaming(f"{self.runs[0].where}, {name!r}"):
                     field = self._field(name, column, name in plain)
                     if isinstance(field, Image) and self.size:
                         field = frames.resized(field, self.size)
                 fields[name] = field
-        return fields | dict.fromkeys(FLAGS, Field((), torch.bool))
+        return fields | dict.fromkeys(STEP_FLAGS, Field((), torch.bool))
 
     def _checked(self, name: str) -> Column:
         """A column of the shape and dtype that hold this source in every run."""

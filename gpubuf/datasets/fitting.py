@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gpubuf.datasets.casting import Values, as_numpy, exactly, host_dtype
+from gpubuf.datasets.casting import UserArray, as_numpy, exactly, host_dtype
 from gpubuf.datasets.containers.column import NUMERIC
 from gpubuf.datasets.frames import in_layout, not_bytes
 from gpubuf.datasets.refusals import Refusal, blaming
@@ -48,7 +48,7 @@ def fitter(
     return fit
 
 
-def filler(name: str, value: Values, field: AnyField | None) -> tuple[np.ndarray, AnyField]:
+def filler(name: str, value: UserArray, field: AnyField | None) -> tuple[np.ndarray, AnyField]:
     """A value of `fill` as one step of its field. Without a field, one is made to fit."""
     array = as_numpy(value)
     if array.dtype.kind not in NUMERIC:

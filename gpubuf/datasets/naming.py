@@ -7,10 +7,10 @@ import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 
-from gpubuf.datasets.align import FLAGS, Run
+from gpubuf.datasets.align import STEP_FLAGS, Run
 from gpubuf.errors import FormatError
 
-ALWAYS = re.compile("|".join([*FLAGS, "reward", "action(/.*)?"]))
+ALWAYS = re.compile("|".join([*STEP_FLAGS, "reward", "action(/.*)?"]))
 
 
 class Names:
@@ -26,7 +26,7 @@ class Names:
         self.where = where
         self._observations, self._left_out = runs[0].observations, dict(runs[0].left_out)
         usual = [name for run in runs for name in (*run.observations, *run.results)]
-        self._usual = dict.fromkeys([*usual, *added, *FLAGS])
+        self._usual = dict.fromkeys([*usual, *added, *STEP_FLAGS])
         extras = dict.fromkeys(name for run in runs for name in run.extras)
         self.available = self._renamed(list(self._usual | extras), rename)
 

@@ -12,7 +12,7 @@ from gpubuf import _arguments as arguments
 from gpubuf._threads import progress
 from gpubuf.buffer import Buffer
 from gpubuf.datasets.align import Steps
-from gpubuf.datasets.casting import Values
+from gpubuf.datasets.casting import UserArray
 from gpubuf.datasets.choosing import EpisodeNumbers
 from gpubuf.datasets.containers.column import slices
 from gpubuf.datasets.dataset import Dataset, Relabel
@@ -123,7 +123,7 @@ def read(
     source: Source,
     *,
     like: Buffer | None = None,
-    fill: Mapping[str, Values] | None = None,
+    fill: Mapping[str, UserArray] | None = None,
     device: torch.device | str | None = None,
     store: Store = "device",
     max_steps: int | None = None,

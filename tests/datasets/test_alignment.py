@@ -46,7 +46,7 @@ from dataset_writers import (
 )
 from gpubuf import FormatError, read
 from gpubuf.datasets import blocks, read_episodes
-from gpubuf.datasets.align import FLAGS
+from gpubuf.datasets.align import STEP_FLAGS
 from gpubuf.datasets.containers import hdf5
 from gpubuf.datasets.dataset import Dataset
 
@@ -364,7 +364,7 @@ def test_robomimic_is_never_split_at_dones(tmp_path):
 
     (episode,) = read_episodes(write_groups(tmp_path / "a.h5", "data/demo_", rollouts([5]), arrays))
     assert episode["terminated"].tolist() == [0, 1, 1, 0, 0]
-    assert episode.keys() - {*FLAGS} == {"eef", "arm/qpos", "obs/reward", "action"}
+    assert episode.keys() - {*STEP_FLAGS} == {"eef", "arm/qpos", "obs/reward", "action"}
 
 
 def test_maniskill_states_stand_in_for_observations(tmp_path):

@@ -33,8 +33,8 @@ class File:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.columns: Columns = {}  # nested names are joined by "/"
-        self.constants: Columns = {}  # arrays without axes, as one row
+        self.columns: NamedColumns = {}  # nested names are joined by "/"
+        self.constants: NamedColumns = {}  # arrays without axes, as one row
         self.groups: list[str] = []
         self.bands: dict[str, tuple[int, np.ndarray]] = {}
 
@@ -236,7 +236,7 @@ class Column:
         return np.concatenate([np.empty((0, *self.shape), self.dtype), *self.slices()])
 
 
-Columns = dict[str, Column]
+NamedColumns = dict[str, Column]
 
 
 def rows_in(row_bytes: int, limit: int = SLICE_BYTES) -> int:

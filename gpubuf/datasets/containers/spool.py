@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from gpubuf.datasets.casting import Values, as_numpy
-from gpubuf.datasets.containers.column import NUMERIC, Columns, File, slices
+from gpubuf.datasets.casting import UserArray, as_numpy
+from gpubuf.datasets.containers.column import NUMERIC, File, NamedColumns, slices
 from gpubuf.datasets.refusals import blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import flattened
 
-NestedSteps = Mapping[str, "Values | NestedSteps"]
+NestedSteps = Mapping[str, "UserArray | NestedSteps"]
 
 
 class Spool(File):
@@ -24,7 +24,7 @@ class Spool(File):
         self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its columns)
         weakref.finalize(self, self.stream.close)
 
-    def add(self, number: int, episode: NestedSteps) -> Columns:
+    def add(self, number: int, episode: NestedSteps) -> NamedColumns:
         """Write an episode of arrays `[steps, ...]`, and return them as columns."""
         columns = {}
         for name, value in flattened(episode).items():

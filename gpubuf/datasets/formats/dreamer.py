@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.containers.column import File, NamedColumns
 from gpubuf.datasets.containers.npz import Npz
 from gpubuf.datasets.formats.table import Table
 from gpubuf.datasets.formats.timesteps import opens_with_filler, timestep_run
@@ -34,7 +34,7 @@ def dreamer_run(table: Table, *, late_action: bool) -> Run:
     )
 
 
-def trim_marks(columns: Columns) -> Columns:
+def trim_marks(columns: NamedColumns) -> NamedColumns:
     """V-D4RL's converter writes a whole episode's flags even for a last episode that is short."""
     marks = DREAMER_FLAGS & columns.keys()
     rows = len(columns["action"]) if "action" in columns else VD4RL_ROWS

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpubuf.datasets.align import Run, Unopened
-from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.containers.column import File, NamedColumns
 from gpubuf.datasets.containers.pictures import decoded, first_picture
 from gpubuf.datasets.formats.lerobot_meta import INFO, LeRobotFolder
 from gpubuf.datasets.formats.table import Table, as_float, is_numeric, plain_field
@@ -17,7 +17,7 @@ from gpubuf.datasets.refusals import Refusal, blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField, observation_name
 
-ACTION = re.compile(r"actions?($|\.)")
+ACTION_PREFIX = re.compile(r"actions?($|\.)")
 EXTRA = re.compile(r"timestamp|(frame_|episode_)?index|(next|complementary_info|annotation)\..*")
 DEPTH_VIDEO = "depth video, which gpubuf does not decode"
 
@@ -26,7 +26,7 @@ def matches(file: File) -> bool:
     return isinstance(file, LeRobotFolder)
 
 
-def rows_of(folder: LeRobotFolder, number: int) -> Table:
+def episode_table(folder: LeRobotFolder, number: int) -> Table:
     (data, rows), length = folder.data(number), folder.episodes[number]["length"]
     if not len(rows) or len(rows) != length or rows[-1] - rows[0] + 1 != length:
         raise FormatError(
@@ -37,7 +37,7 @@ def rows_of(folder: LeRobotFolder, number: int) -> Table:
     return Table(f"{data.path}, episode {number}", columns, "timestamp")
 
 
-def frames_of(folder: LeRobotFolder, number: int, table: Table) -> Columns:
+def frames_of(folder: LeRobotFolder, number: int, table: Table) -> NamedColumns:
     frames, times = {}, table.values("timestamp")
     if not (np.diff(times) > 0).all() and folder.cameras:
         raise Refusal("its timestamps do not rise")
@@ -71,11 +71,11 @@ def terminates(table: Table) -> bool:
 
 def lerobot_run(folder: LeRobotFolder, number: int, tasks: list[str], first_task: int) -> Run:
     with blaming(f"{folder.path}, episode {number}"):
-        table = rows_of(folder, number)
+        table = episode_table(folder, number)
         frames = frames_of(folder, number, table)
     terminated = (np.arange(table.rows) == table.rows - 1) & terminates(table)
-    actions = [key for key in table.columns if ACTION.match(key)]
-    results = {ACTION.sub("action/", key).rstrip("/"): table.take(key) for key in actions}
+    actions = [key for key in table.columns if ACTION_PREFIX.match(key)]
+    results = {ACTION_PREFIX.sub("action/", key).rstrip("/"): table.take(key) for key in actions}
     if "next.reward" in table.columns:
         results["reward"] = as_float(table.take("next.reward"))
     task = table.take("task_index")

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpubuf.datasets.align import FLAGS, Run
+from gpubuf.datasets.align import STEP_FLAGS, Run
 from gpubuf.datasets.containers.buffers import Stored
-from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.containers.column import File, NamedColumns
 from gpubuf.datasets.containers.spool import NestedSteps, Spool
 from gpubuf.datasets.fitting import field_like
 from gpubuf.datasets.formats.table import Table, plain_field, whole_file
@@ -17,12 +17,12 @@ from gpubuf.fields import AnyField
 
 def matches(file: File) -> bool:
     keys = file.columns.keys()
-    return isinstance(file, Stored) or (keys >= {*FLAGS} and "is_terminal" not in keys)
+    return isinstance(file, Stored) or (keys >= {*STEP_FLAGS} and "is_terminal" not in keys)
 
 
 def native_run(table: Table, stored: Stored | None = None) -> Run:
     """Flags that are missing, or were sliced away with an episode's ends, are filled in."""
-    terminated, truncated, first, last = (table.flags(key, required=False) for key in FLAGS)
+    terminated, truncated, first, last = (table.flags(key, required=False) for key in STEP_FLAGS)
     lengths = table.lengths(first=first, last=last) if stored is None else stored.lengths
     ends = lengths.cumsum() - 1
     closed = last[ends] if stored is None else stored.closed
@@ -60,7 +60,7 @@ def from_episodes(episodes: Iterable[NestedSteps]) -> Iterator[Run]:
         yield native_run(Table(f"episode {number}", columns, step_column(columns)))
 
 
-def step_column(columns: Columns) -> str:
+def step_column(columns: NamedColumns) -> str:
     """The column whose rows count the steps."""
     return "is_first" if "is_first" in columns else next(iter(columns), "action")
 

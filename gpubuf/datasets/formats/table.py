@@ -16,8 +16,8 @@ from gpubuf.datasets.casting import exactly
 from gpubuf.datasets.containers.column import (
     NUMERIC,
     Column,
-    Columns,
     File,
+    NamedColumns,
     common_type,
     concatenate,
     slices,
@@ -83,7 +83,7 @@ def is_numeric(column: Column) -> bool:
 class Table:
     """Columns whose length is set by the actions. Those that no one takes are the extras."""
 
-    def __init__(self, where: object, columns: Columns, action: str) -> None:
+    def __init__(self, where: object, columns: NamedColumns, action: str) -> None:
         self.where, self.columns, self.action = str(where), dict(columns), action
         self.rows = len(next(iter(self.find(action).values())))
         if not self.rows:
@@ -93,7 +93,7 @@ class Table:
                 f"{where}: declares {self.rows:,} rows; the limit is {MOST_ARRAY_ROWS:,}"
             )
 
-    def find(self, key: str, required: bool = True) -> Columns:
+    def find(self, key: str, required: bool = True) -> NamedColumns:
         """The array `key`, or the arrays nested in it, under their full names."""
         inside = key + "/"
         found = {k: c for k, c in self.columns.items() if k == key or k.startswith(inside)}
@@ -101,17 +101,17 @@ class Table:
             raise FormatError(f"{self.where}: has no {key!r}; it holds {list(self.columns)}")
         return found
 
-    def group(self, key: str, required: bool = True) -> Columns:
+    def group(self, key: str, required: bool = True) -> NamedColumns:
         """Take what `find` finds, named from inside `key`. A plain array is named ""."""
         return {name[len(key) + 1 :]: self.columns.pop(name) for name in self.find(key, required)}
 
-    def observations(self, columns: Columns) -> Columns:
+    def observations(self, columns: NamedColumns) -> NamedColumns:
         """A single one is "obs". Several keep their names, unless those mean something else."""
         if not columns:
             raise FormatError(f"{self.where}: holds no observations")
         return {"obs" if len(columns) == 1 else observation_name(k): c for k, c in columns.items()}
 
-    def observations_but(self, others: re.Pattern[str]) -> Columns:
+    def observations_but(self, others: re.Pattern[str]) -> NamedColumns:
         """Take every column whose name has no other meaning."""
         keys = [key for key in self.columns if not others.fullmatch(key)]
         return self.observations({key: self.columns.pop(key) for key in keys})
@@ -168,7 +168,7 @@ class Table:
             flags |= self.flags(key)
         return flags
 
-    def results(self, reward: str) -> Columns:
+    def results(self, reward: str) -> NamedColumns:
         """Take the action, and the reward if there is one, under gpubuf's names."""
         named = {f"action{key[len(self.action) :]}": key for key in self.find(self.action)}
         results = {name: self.take(key) for name, key in named.items()}
@@ -252,7 +252,7 @@ def whole_file(file: File, action: str) -> Table:
 
 def episode_groups(file: File, prefix: str, action: str) -> dict[str, Table]:
     """A table for each group named `prefix` and a number, in numeric order."""
-    groups: dict[str, Columns] = {name: {} for name in numbered_groups(file, prefix)}
+    groups: dict[str, NamedColumns] = {name: {} for name in numbered_groups(file, prefix)}
     if not groups:
         raise FormatError(f"{file.path}: is empty: it has no groups named {prefix}<number>")
     for key, column in file.columns.items():

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.containers.column import Columns, File, Layout
+from gpubuf.datasets.containers.column import File, Layout, NamedColumns
 from gpubuf.datasets.formats.table import Table, as_float, is_numeric
 
 
@@ -29,7 +29,7 @@ def opens_with_filler(file: File) -> bool:
 def timestep_run(
     table: Table,
     lengths: np.ndarray,
-    observations: Columns,
+    observations: NamedColumns,
     *,
     layout: Layout = "HWC",
     late_action: bool = True,
