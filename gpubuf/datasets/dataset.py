@@ -1,31 +1,30 @@
 """A scanned source: its chosen episodes, their fields, and their steps."""
 
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 
 from gpubuf import _arguments as arguments
 from gpubuf.datasets import frames
-from gpubuf.datasets.align import FLAGS, Steps
+from gpubuf.datasets.align import STEP_FLAGS, Steps
 from gpubuf.datasets.blocks import Blocks
-from gpubuf.datasets.casting import as_numpy, exactly
-from gpubuf.datasets.choosing import Choice, Episodes, choose, splits_of
+from gpubuf.datasets.casting import UserArray, as_numpy, exactly
+from gpubuf.datasets.choosing import Choice, EpisodeNumbers, choose, splits_of
 from gpubuf.datasets.containers.column import NUMERIC, Column, common_type
-from gpubuf.datasets.containers.errors import blaming
 from gpubuf.datasets.formats.table import checked_column, plain_field
 from gpubuf.datasets.naming import Names
+from gpubuf.datasets.refusals import blaming
 from gpubuf.datasets.sources import Source, scanning
 from gpubuf.fields import AnyField, Field, Image
 
-Relabel = Callable[[Steps], Any]
+Relabel = Callable[[Steps], UserArray]
 
 
-def checked_size(size: Any) -> frames.Size:
+def checked_size(size: Sequence[int]) -> frames.FrameSize:
     if np.shape(size) != (2,):
         raise ValueError(f"size must be (height, width), not {size!r}")
     height, width = (arguments.integer("each of size", side, 1, 1 << 14) for side in size)
@@ -40,11 +39,11 @@ class Dataset:
         source: Source,
         *,
         format: str | None = None,
-        episodes: Episodes = None,
+        episodes: EpisodeNumbers = None,
         keys: Collection[str] | None = None,
         rename: Mapping[str, str] | None = None,
         images: Collection[str] | None = None,
-        size: frames.Size | None = None,
+        size: frames.FrameSize | None = None,
         relabel: Relabel | None = None,
         shard: tuple[int, int] | None = None,
     ) -> None:
@@ -70,14 +69,14 @@ class Dataset:
         fields: dict[str, AnyField] = {}
         for name in sources:
             unread = name == "reward" and not all(name in run.results for run in self.runs)
-            if name not in FLAGS and not (unread and self.relabel):
+            if name not in STEP_FLAGS and not (unread and self.relabel):
                 column = self._checked(name)
                 with blaming(f"{self.runs[0].where}, {name!r}"):
                     field = self._field(name, column, name in plain)
                     if isinstance(field, Image) and self.size:
                         field = frames.resized(field, self.size)
                 fields[name] = field
-        return fields | dict.fromkeys(FLAGS, Field((), torch.bool))
+        return fields | dict.fromkeys(STEP_FLAGS, Field((), torch.bool))
 
     def _checked(self, name: str) -> Column:
         """A column of the shape and dtype that hold this source in every run."""

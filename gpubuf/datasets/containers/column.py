@@ -7,21 +7,23 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpubuf._threads import in_parallel
-from gpubuf.datasets.containers.errors import blaming
+from gpubuf.datasets.refusals import blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import squeezed
 
 Shape = tuple[int, ...]
+Layout = Literal["HWC", "CHW"]
 Convert = Callable[[np.ndarray], np.ndarray]
 
 NUMERIC = "biuf"
 SLICE_BYTES = 1 << 20  # temporaries of this size stay in cache, and malloc reuses them
-FEW_ROWS = 16  # large frames are fetched this many at a time, for threads to share
+FEW_ROWS = 16  # large frames are converted this many at a time, for threads to share
 
 
 class File:
@@ -31,9 +33,10 @@ class File:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.columns: Columns = {}  # nested names are joined by "/"
-        self.constants: Columns = {}  # arrays without axes, as one row
+        self.columns: NamedColumns = {}  # nested names are joined by "/"
+        self.constants: NamedColumns = {}  # arrays without axes, as one row
         self.groups: list[str] = []
+        self.bands: dict[str, tuple[int, np.ndarray]] = {}
 
     def declare(self, key: str, shape: Shape, dtype: np.dtype) -> Column:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -42,9 +45,29 @@ class File:
         (self.columns if shape else self.constants)[key] = column
         return column
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`. Reading an array front to back must be cheap."""
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
+        """The number of a row, and the rows from it on, which include `start`.
+
+        A container decodes as many as suit it. Going through an array in order must be cheap.
+        """
         raise NotImplementedError
+
+    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop`. A band that goes on beyond them is kept for the next call."""
+        parts: list[np.ndarray] = []
+        while start < stop:
+            first, rows = self.bands.pop(key, (0, np.empty(0)))
+            if not first <= start < first + len(rows):
+                del rows
+                parts[-1:] = map(np.copy, parts[-1:])  # a view would keep its whole band
+                first, rows = self.band(key, start, stop)
+            parts.append(rows[start - first : stop - first])
+            if not len(parts[-1]):
+                raise EOFError("the array ends early")
+            start += len(parts[-1])
+            if start < first + len(rows):
+                self.bands[key] = first, rows
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def check_present(self) -> None:
         """Refuse a file that was listed unopened and is missing, before others are decoded."""
@@ -57,35 +80,6 @@ class File:
 
     def close(self) -> None:
         """Release handles and caches. A later `read` opens the file again."""
-
-
-class BandedFile(File):
-    """A file that can only be decoded many rows at a time. Each array's last band is kept."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.bands: dict[str, tuple[int, Any]] = {}
-
-    def band(self, key: str, start: int, stop: int) -> tuple[int, Any]:
-        """Decoded rows that include `start`, and the number of the first of them."""
-        raise NotImplementedError
-
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
-        parts = []
-        while start < stop:
-            first, rows = self.bands.pop(key, (0, ()))
-            if not first <= start < first + len(rows):
-                del rows
-                first, rows = self.band(key, start, stop)
-            parts.append(rows[start - first : stop - first])
-            if not len(parts[-1]):
-                raise EOFError("the array ends early")
-            start += len(parts[-1])
-            if start < first + len(rows):
-                self.bands[key] = first, rows
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def close(self) -> None:
         self.bands.clear()
 
 
@@ -102,7 +96,7 @@ class Segment(NamedTuple):
     sparse: bool = False  # rows that were never written stand for zeros
 
 
-class Read(NamedTuple):
+class RowCopy(NamedTuple):
     """A copy that is still to be made: `out[slots] = stored[rows]`, with `rows` in order."""
 
     segment: Segment
@@ -127,17 +121,17 @@ def as_index(rows: np.ndarray) -> np.ndarray | slice:
     return rows
 
 
-def run_reads(reads: Iterable[Read], keep_open: Collection[File]) -> None:
+def run_copies(copies: Iterable[RowCopy], keep_open: Collection[File]) -> None:
     """Files are read side by side, and each in order. There may be more than can be open."""
-    by_file: dict[File, list[Read]] = {}
-    for read in reads:
-        by_file.setdefault(read.segment.file, []).append(read)
+    by_file: dict[File, list[RowCopy]] = {}
+    for copy in copies:
+        by_file.setdefault(copy.segment.file, []).append(copy)
 
     def run(file: File) -> None:
-        for read in by_file[file]:
-            read.run()
+        for copy in by_file[file]:
+            copy.run()
         if file not in keep_open:
-            finish(file)
+            verify_and_close(file)
 
     try:
         in_parallel(run, list(by_file), enabled=all(file.overlaps for file in by_file))
@@ -147,7 +141,7 @@ def run_reads(reads: Iterable[Read], keep_open: Collection[File]) -> None:
         raise
 
 
-def finish(file: File) -> None:
+def verify_and_close(file: File) -> None:
     with blaming(file.path):
         file.verify()
     file.close()
@@ -167,6 +161,10 @@ class Column:
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "SU"
 
     @property
     def key(self) -> str:
@@ -189,7 +187,7 @@ class Column:
         )
         return replace(self, segments=segments or (self.segments[0]._replace(stop=0),))
 
-    def map(self, convert: Convert, shape: Shape, dtype: Any) -> Column:
+    def map(self, convert: Convert, shape: Shape, dtype: DTypeLike) -> Column:
         """This column with `convert` applied to its rows as they are read."""
         row_bytes = math.prod(shape) * np.dtype(dtype).itemsize
 
@@ -205,7 +203,7 @@ class Column:
         """For flags and rewards, which a writer may set only where they are not zero."""
         return replace(self, segments=tuple(s._replace(sparse=True) for s in self.segments))
 
-    def reads(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> Iterator[Read]:
+    def copies(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> Iterator[RowCopy]:
         """Plan `out[slots] = self[rows]`. Rows near one another are fetched together."""
         if (rows[1:] < rows[:-1]).any():
             order = rows.argsort(kind="stable")
@@ -214,18 +212,19 @@ class Column:
         while low < len(rows):
             first = int(rows[low])
             segment = self.segments[bisect_right(self.segments, first, key=lambda s: s.stop)]
-            few = min(FEW_ROWS, rows_in(segment.row_bytes, FEW_ROWS * SLICE_BYTES))
+            most = 1 if segment.convert is np.asarray else FEW_ROWS
+            few = min(most, rows_in(segment.row_bytes, FEW_ROWS * SLICE_BYTES))
             stop = min(segment.stop, first + max(few, rows_in(segment.row_bytes)))
             high = int(rows.searchsorted(stop))
             stored = rows[low:high] + (segment.offset - segment.start)
-            yield Read(segment, stored, out, slots[low:high])
+            yield RowCopy(segment, stored, out, slots[low:high])
             low = high
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Read these rows now. The file of the last stays open."""
         out = np.empty((len(rows), *self.shape), self.dtype)
-        reads = list(self.reads(rows, out, np.arange(len(rows))))
-        run_reads(reads, keep_open=[read.segment.file for read in reads[-1:]])
+        copies = list(self.copies(rows, out, np.arange(len(rows))))
+        run_copies(copies, keep_open=[copy.segment.file for copy in copies[-1:]])
         return out
 
     def slices(self) -> Iterator[np.ndarray]:
@@ -237,7 +236,7 @@ class Column:
         return np.concatenate([np.empty((0, *self.shape), self.dtype), *self.slices()])
 
 
-Columns = dict[str, Column]
+NamedColumns = dict[str, Column]
 
 
 def rows_in(row_bytes: int, limit: int = SLICE_BYTES) -> int:
@@ -248,11 +247,6 @@ def slices(rows: int, row_bytes: int, limit: int = SLICE_BYTES) -> Iterator[slic
     """Cut `rows` rows into slices of about `limit` bytes."""
     step = rows_in(row_bytes, limit)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def chunks_across(shape: Shape, chunk: Shape) -> int:
-    """How many chunks lie side by side in one band of an array's rows."""
-    return math.prod(-(-size // side) for size, side in zip(shape[1:], chunk[1:], strict=True))
 
 
 def common_type(columns: Sequence[Column]) -> Column:

@@ -5,15 +5,16 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from gpubuf.datasets.casting import as_numpy
-from gpubuf.datasets.containers.column import NUMERIC, Columns, File, slices
-from gpubuf.datasets.containers.errors import blaming
+from gpubuf.datasets.casting import UserArray, as_numpy
+from gpubuf.datasets.containers.column import NUMERIC, File, NamedColumns, slices
+from gpubuf.datasets.refusals import blaming
 from gpubuf.errors import FormatError
 from gpubuf.fields import flattened
+
+NestedSteps = Mapping[str, "UserArray | NestedSteps"]
 
 
 class Spool(File):
@@ -23,7 +24,7 @@ class Spool(File):
         self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its columns)
         weakref.finalize(self, self.stream.close)
 
-    def add(self, number: int, episode: Mapping[str, Any]) -> Columns:
+    def add(self, number: int, episode: NestedSteps) -> NamedColumns:
         """Write an episode of arrays `[steps, ...]`, and return them as columns."""
         columns = {}
         for name, value in flattened(episode).items():
@@ -39,8 +40,8 @@ class Spool(File):
                     self.stream.write(array[part].astype(columns[name].dtype, copy=False).tobytes())
         return columns
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         column = self.columns[key]
         self.stream.seek(self.offsets[key] + start * column.row_bytes)
         data = self.stream.read((stop - start) * column.row_bytes)
-        return np.frombuffer(data, column.dtype).reshape(stop - start, *column.shape)
+        return start, np.frombuffer(data, column.dtype).reshape(stop - start, *column.shape)

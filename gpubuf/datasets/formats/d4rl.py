@@ -26,7 +26,9 @@ def marks_goals(terminals: np.ndarray, timeouts: np.ndarray) -> bool:
     return bool(timeouts.any() and 2 * repeats > np.count_nonzero(terminals))
 
 
-def describe(table: Table, last: np.ndarray, terminated: np.ndarray, timeouts: np.ndarray) -> Run:
+def transitions_run(
+    table: Table, last: np.ndarray, terminated: np.ndarray, timeouts: np.ndarray
+) -> Run:
     """Transitions, with bool `[rows]` for where episodes end, and how."""
     # Where files were joined or a time limit has no flag, the observations jump.
     last = last | table.jumps("observations", "next_observations")
@@ -41,7 +43,6 @@ def describe(table: Table, last: np.ndarray, terminated: np.ndarray, timeouts: n
         timeouts,
         final="successor" if after else "lost",
         successors=after and table.observations(after),
-        left_out=table.left_out,
     )
 
 
@@ -52,4 +53,4 @@ def scan(files: Iterable[File]) -> Iterator[Run]:
         table = whole_file(file, "actions")
         terminals, timeouts = table.flags("terminals"), table.time_limits()
         last = timeouts if marks_goals(terminals, timeouts) else terminals | timeouts
-        yield describe(table, last, terminals, timeouts)
+        yield transitions_run(table, last, terminals, timeouts)

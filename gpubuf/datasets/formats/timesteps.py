@@ -5,12 +5,11 @@ row has fillers for them.
 """
 
 from collections.abc import Collection
-from typing import Literal
 
 import numpy as np
 
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.containers.column import Columns, File
+from gpubuf.datasets.containers.column import File, Layout, NamedColumns
 from gpubuf.datasets.formats.table import Table, as_float, is_numeric
 
 
@@ -30,9 +29,9 @@ def opens_with_filler(file: File) -> bool:
 def timestep_run(
     table: Table,
     lengths: np.ndarray,
-    observations: Columns,
+    observations: NamedColumns,
     *,
-    layout: Literal["HWC", "CHW"] = "HWC",
+    layout: Layout = "HWC",
     late_action: bool = True,
     with_action: Collection[str] = (),
 ) -> Run:
@@ -51,5 +50,5 @@ def timestep_run(
     late = ("reward", "discount", "terminated", *((*results, *with_action) if late_action else ()))
     return Run(
         table.where, lengths, observations, results, table.columns, terminated,
-        late=late, layout=layout, left_out=table.left_out,
+        late=late, layout=layout,
     )  # fmt: skip
