@@ -9,6 +9,7 @@ import torch
 
 from gpubuf._store import signals
 from gpubuf._store.forks import Ownership
+from gpubuf_kernels.core import team  # noqa: F401 (it must be loaded before any fork)
 
 Array: TypeAlias = np.ndarray | torch.Tensor
 Launch: TypeAlias = Callable[..., int | None]

@@ -2,9 +2,10 @@
 
 import multiprocessing
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -117,19 +118,24 @@ def test_a_child_cannot_read_a_buffer_that_may_change(frozen):
         assert "frozen before they started" in in_child(call)
 
 
-def test_large_draws_follow_torchs_threads_also_after_a_fork():
+def test_large_draws_follow_torchs_threads_and_survive_a_fork():
     frames = np.random.default_rng(0).integers(256, size=(64, 64, 64, 3), dtype=np.uint8)
 
     def draw(threads):
+        """Returns how many threads it started."""
         torch.set_num_threads(threads)
         buffer = Buffer({"obs": Image((64, 64, 3))}, 64, device="cpu")
+        buffer.extend({"obs": frames[:1]}, env=0)
+        before = psutil.Process().num_threads()
         buffer.extend({"obs": frames}, env=0)
         got = Windows(buffer, 64).sample(8)["obs"].numpy()
         assert (got == (frames.transpose(0, 3, 1, 2) / np.float32(255))).all()
-        return sum(thread.name == "gpubuf" for thread in threading.enumerate())
+        return psutil.Process().num_threads() - before
 
     try:
-        assert draw(2) >= 1
-        assert in_child(lambda: [draw(1), draw(3)]) == [0, 2]
+        with ThreadPoolExecutor(1) as fresh:  # OpenMP keeps a team for each calling thread
+            assert list(fresh.map(draw, [1, 3])) == [0, 2]
+        draw(2)
+        assert in_child(lambda: [draw(1), draw(3)]) == [0, 0]
     finally:
         torch.set_num_threads(1)

@@ -45,6 +45,7 @@ def primitive(signature: Any) -> Callable[[Callable[..., Any]], Any]:
             lambda _, a: (signature, generate),
             lambda _, a, b: (signature, generate),
             lambda _, a, b, c: (signature, generate),
+            lambda _, a, b, c, d: (signature, generate),
         ]
         return intrinsic(typers[len(signature.args)])
 

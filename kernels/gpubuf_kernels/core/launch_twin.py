@@ -10,13 +10,10 @@ Stages are compiled one by one when a program first needs them, and Numba keeps 
 
 import ctypes
 import hashlib
-import os
 import struct
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import numba
@@ -26,7 +23,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from gpubuf_kernels.core.basics_twin import DTYPES, I64, at, helper, ints, keep, primitive
+from gpubuf_kernels.core import team
+from gpubuf_kernels.core.basics_twin import DTYPES, I32, I64, at, helper, ints, keep, primitive
 from gpubuf_kernels.core.structs import Size, code_for, members
 
 # Numba notices a change only in a function's own file, so its cache is also keyed by all of ours.
@@ -35,8 +33,7 @@ SOURCES = hashlib.sha256(
 ).hexdigest()[:12]
 
 CHUNK_BYTES = 1 << 19  # that a thread takes at a time
-BYTES_A_THREAD = 1 << 20  # with less, waking it takes longer than the work
-PATIENCE = 1 << 19  # how often a helper looks for the start of a call that may never come
+SHARED_BYTES = 1 << 20  # with less, waking other threads takes longer than the work
 
 
 class Program(NamedTuple):
@@ -86,8 +83,8 @@ def _compiled(function: Any, *parameters: Any) -> Any:
 
 
 WORDS = types.CPointer(types.int64)
-HEAD, BODY, TAIL, CHUNK, WORK, WORK_A_ROW, STAGES = range(7)  # a prepared program
-CLAIMED, DONE, CHUNKS, FAULT, PROGRAM, CALL, MEMORY, CREW = range(8)  # what a call's threads share
+HEAD, BODY, TAIL, CHUNK, WORK, WORK_A_ROW, PARALLEL, STAGES = range(8)  # a prepared program
+CLAIMED, FAULT, PROGRAM, CALL, CREW = range(5)  # what a call's threads share
 
 
 @intrinsic
@@ -107,9 +104,12 @@ def _atomic_add(builder, address, amount):
     return builder.atomic_rmw("add", at(builder, address, I64), amount, "acq_rel")
 
 
-@primitive(types.int64(types.int64))
-def _atomic_load(builder, address):
-    return builder.load_atomic(at(builder, address, I64), "acquire", 8, typ=I64)
+@primitive(types.void(*[types.int64] * 4))
+def _in_parallel(builder, gomp_parallel, function, argument, threads):
+    kind = ir.FunctionType(ir.VoidType(), [I64, I64, I32, I32])
+    builder.call(
+        at(builder, gomp_parallel, kind), [function, argument, builder.trunc(threads, I32), I32(0)]
+    )
 
 
 @helper
@@ -121,79 +121,36 @@ def _run_stages(program, low, high, call, work, first, stop):
     return 0
 
 
-@helper
 def _take_chunks(crew):
     shared = ints(crew)
-    chunk = _atomic_add(crew + 8 * CLAIMED, 1)
-    while chunk < shared[CHUNKS]:
-        p, call = ints(shared[PROGRAM]), shared[CALL]
-        first = chunk * p[CHUNK]
+    p, call = ints(shared[PROGRAM]), shared[CALL]
+    first = _atomic_add(crew + 8 * CLAIMED, p[CHUNK])
+    while first < ints(call)[0]:
         stop = min(first + p[CHUNK], ints(call)[0])
-        fault = _run_stages(shared[PROGRAM], p[HEAD], p[BODY], call, shared[MEMORY], first, stop)
+        fault = _run_stages(shared[PROGRAM], p[HEAD], p[BODY], call, crew + 8 * CREW, first, stop)
         if fault:
             shared[FAULT] = fault
-        _atomic_add(crew + 8 * DONE, 1)
-        chunk = _atomic_add(crew + 8 * CLAIMED, 1)
-
-
-def _lead(program, call, crew):
-    """Run a program. It returns only once its helpers have let go of every chunk."""
-    p, rows = ints(program), ints(call)[0]
-    memory = np.empty(8 * CREW + p[WORK] + p[WORK_A_ROW] * ((rows + 15) & -16), np.uint8)
-    work = np.int64(memory.ctypes.data) + 8 * CREW
-    if not crew:
-        crew = work - 8 * CREW
-        for word in range(CREW):
-            ints(crew)[word] = 0
-    shared = ints(crew)
-    fault = _run_stages(program, 0, p[HEAD], call, work, 0, rows)
-    if fault:
-        return fault
-    shared[PROGRAM], shared[CALL], shared[MEMORY] = program, call, work
-    _atomic_add(crew + 8 * CHUNKS, (rows + p[CHUNK] - 1) // p[CHUNK])
-    _take_chunks(crew)
-    while _atomic_load(crew + 8 * DONE) < shared[CHUNKS]:
-        pass
-    fault = shared[FAULT] or _run_stages(program, p[BODY], p[TAIL], call, work, 0, rows)
-    keep(memory)
-    return fault
-
-
-def _assist(crew):
-    for _ in range(PATIENCE):
-        if _atomic_load(crew + 8 * CHUNKS):
-            _take_chunks(crew)
-            break
+        first = _atomic_add(crew + 8 * CLAIMED, p[CHUNK])
     return 0
 
 
-class _Helpers:
-    """Threads that wait for calls to help with. A forked child starts without any."""
-
-    def __init__(self) -> None:
-        self.calls: SimpleQueue[Any] = SimpleQueue()
-        self.count = 0
-
-    def invite(self, count: int) -> Any:
-        """Returns the memory that the call shares with them, and which they keep alive."""
-        while self.count < count:
-            function = _compiled(_assist, types.int64)
-            assist = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(function.address)
-            threading.Thread(target=self._serve, args=[assist], name="gpubuf", daemon=True).start()
-            self.count += 1
-        crew = (ctypes.c_int64 * CREW)()
-        for _ in range(count):
-            self.calls.put(crew)
-        return crew
-
-    def _serve(self, assist: Callable[[Any], int]) -> None:
-        while True:
-            assist(self.calls.get())
-
-
-_helpers = _Helpers()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+def _lead(program, call, threads, share):
+    """Run a program. With several threads, each runs `share`, which is `_take_chunks`."""
+    p, rows = ints(program), ints(call)[0]
+    memory = np.empty(8 * CREW + p[WORK] + p[WORK_A_ROW] * ((rows + 15) & -16), np.uint8)
+    crew = np.int64(memory.ctypes.data)
+    shared, work = ints(crew), crew + 8 * CREW
+    fault = _run_stages(program, 0, p[HEAD], call, work, 0, rows)
+    if threads > 1 and not fault:
+        shared[CLAIMED], shared[FAULT], shared[PROGRAM], shared[CALL] = 0, 0, program, call
+        _in_parallel(p[PARALLEL], share, crew, threads)
+        fault = shared[FAULT]
+    for first in range(0, 0 if threads > 1 else rows, p[CHUNK]):
+        stop = min(first + p[CHUNK], rows)
+        fault = fault or _run_stages(program, p[HEAD], p[BODY], call, work, first, stop)
+    fault = fault or _run_stages(program, p[BODY], p[TAIL], call, work, 0, rows)
+    keep(memory)
+    return fault
 
 
 class Launch:
@@ -211,19 +168,21 @@ class Launch:
             table += [compiled.address, self._given[-1].ctypes.data]
         ends = len(program.head), len(stages) - len(program.tail), len(stages)
         chunk = max(1, CHUNK_BYTES // max(1, program.cost))
-        self._table = np.array([*ends, chunk, program.work, program.work_a_row, *table])
+        self._table = np.array(
+            [*ends, chunk, program.work, program.work_a_row, team.PARALLEL, *table]
+        )
         self._address = ctypes.c_void_p(self._table.ctypes.data)
-        lead = _compiled(_lead, *[types.int64] * 3).address
+        lead = _compiled(_lead, *[types.int64] * 4).address
         # Short calls keep the GIL: to get it back from a busy thread takes milliseconds.
-        self._short = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(lead)
-        self._long = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(lead)
+        self._short = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(lead)
+        self._long = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(lead)
         self._pack: Any = None
 
     def __call__(self, *words: int) -> int:
         if self._pack is None:
             self._pack = struct.Struct(f"{len(words)}q").pack
-        threads = words[0] * self._cost // BYTES_A_THREAD
-        if not threads:
-            return self._short(self._address, self._pack(*words), None)
-        helpers = min(threads, torch.get_num_threads() - 1)
-        return self._long(self._address, self._pack(*words), _helpers.invite(helpers))
+        if words[0] * self._cost < SHARED_BYTES:
+            return self._short(self._address, self._pack(*words), None, None)
+        threads = team.size()
+        share = _compiled(_take_chunks, types.int64).address if threads > 1 else None
+        return self._long(self._address, self._pack(*words), threads, share)
