@@ -9,6 +9,7 @@ from gpubuf_kernels.core.basics_twin import (
     hashed,
     helper,
     ints,
+    prefetch,
     random_bits,
 )
 from gpubuf_kernels.core.launch_twin import Program
@@ -53,6 +54,11 @@ def _tally_steps(given, call, work, first, stop):
 def _choose_goals(given, call, work, first, stop):
     cursors, goals, (random,) = given[0]
     count, envs = call[0], cursors.envs
+    for row in range(first, stop):
+        prefetch(address_of(cursors.episode_of) + 4 * (ints(call[1])[row] % cursors.capacity))
+    for row in range(first, stop):
+        number = cursors.episode_of[ints(call[1])[row] % cursors.capacity]
+        prefetch(address_of(cursors.bounds) + 16 * number)
     for row in range(first, stop):
         start = ints(call[1])[row]
         relabelled = random_bits(random, goals.number * count + row) < goals.threshold
