@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from gpubuf import _arguments as arguments
+from gpubuf._eager import eager
 from gpubuf.buffer import Buffer
 from gpubuf.fields import Field, Store, squeezed
 from gpubuf.samplers import Transitions
@@ -27,6 +28,7 @@ ACTION, REWARD, DONE = "led_by/action", "led_by/reward", "led_by/done"
 UNUSED = ("reward", "terminated")
 
 
+@eager
 class ReplayBuffer(buffers.ReplayBuffer):
     """SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer` over one `Buffer`.
 

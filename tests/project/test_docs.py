@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import gpubuf
-from gpubuf import Buffer, distributed, gym, storm
+from gpubuf import Buffer, distributed, gym, sb3, storm
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = {"": gpubuf, "gym.": gym, "storm.": storm, "distributed.": distributed}
+MODULES = {"": gpubuf, "gym.": gym, "storm.": storm, "sb3.": sb3, "distributed.": distributed}
 """The public modules, by the prefix of their entries in the reference."""
 SCOPE = {name: getattr(gpubuf, name) for name in gpubuf.__all__} | {"torch": torch}
 
