@@ -9,7 +9,7 @@ import os
 
 import torch
 
-_function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
 PARALLEL = ctypes.cast(_function, ctypes.c_void_p).value or 0
 """The address of `GOMP_parallel(function, argument, threads, flags)`, or 0 without OpenMP."""
 
