@@ -49,6 +49,16 @@ def hint(wrong: Any, known: Iterable[Any]) -> str:
     return f". Did you mean {near[0]!r}?" if near else ""
 
 
+def refuse_unknown(thing: object, name: str) -> None:
+    """Setting a public attribute that one of our classes lacks would do nothing, silently."""
+    kind = type(thing)
+    if name[0] != "_" and not (hasattr(kind, name) or name in vars(thing)):
+        if not kind.__module__.startswith("gpubuf."):
+            return  # a user's subclass keeps what it likes
+        known = (other for other in dir(thing) if other[0] != "_")
+        raise AttributeError(f"{kind.__name__} has no option {name!r}{hint(name, known)}")
+
+
 def names(name: str, value: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:
     """One field's name or several, without repeats."""
     chosen = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))

@@ -99,7 +99,7 @@ class Buffer:
 
     @frozen.setter
     def frozen(self, value: bool) -> None:
-        self._device.frozen = bool(value)
+        self._device.frozen = bool(value) or self._storage.mapped
 
     @property
     def extra(self) -> Any:
@@ -109,6 +109,10 @@ class Buffer:
     @extra.setter
     def extra(self, value: Any) -> None:
         self._storage.extra = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        arguments.refuse_unknown(self, name)
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         with self._device.lock, self._device:
@@ -252,7 +256,7 @@ class Buffer:
         They cover the live steps, or the episodes that `subset` names by an id in each. For actions
         and their results, the zeros that stand beside a final observation are left out.
         """
-        (key,) = arguments.names("key", key, self._fields)
+        arguments.choice("key", key, tuple(self._fields))
         with self._device.lock, self._device:
             mean, deviation = episodes.moments(self._storage, key, subset)
         return self._as_statistic(key, mean), self._as_statistic(key, deviation)
@@ -262,7 +266,7 @@ class Buffer:
 
         The levels 0 and 1 give the minimum and the maximum.
         """
-        (key,) = arguments.names("key", key, self._fields)
+        arguments.choice("key", key, tuple(self._fields))
         if not isinstance(q, Iterable) or not (
             levels := [arguments.real("each q", x, 0, 1) for x in q]
         ):

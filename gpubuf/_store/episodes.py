@@ -46,6 +46,7 @@ def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
         raise ValueError(
             "subset= names episodes, so the buffer needs an 'is_first' or 'is_last' field"
         )
+    subset = list(subset) if isinstance(subset, set | frozenset) else subset
     given = inputs.as_array("subset", subset, storage.device)
     if str(given.dtype).endswith("bool"):
         raise TypeError('subset= takes ids, not a mask: pass buffer.episodes()["id"][mask]')
@@ -60,7 +61,7 @@ def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
         raise ValueError(
             f"subset= must hold ids in episodes that have live steps, as buffer.episodes()['id'] "
             f"gives them, and {unknown} of its {len(ids)} are not: they are overwritten, another "
-            "buffer's, or no ids"
+            "buffer's, or no ids. For episode numbers, pass buffer.episodes()['id'][numbers]."
         )
     return ids
 

@@ -8,6 +8,7 @@ import torch
 
 from gpubuf._store import signals
 from gpubuf._store.device import Array, Launch
+from gpubuf._store.episodes import episodes_of
 from gpubuf._store.ledger import Ledger, mapped, spans
 from gpubuf._store.storage import Storage
 from gpubuf.errors import NotReady
@@ -156,9 +157,12 @@ class Starts:
             )
 
     def refuse_empty(self) -> NoReturn:
+        held = f"the fullest env holds {self.ledger.lengths().max()} steps"
+        if not self.rule.crosses and len(lengths := episodes_of(self.storage).lengths):
+            held += f", and the longest episode {int(lengths.max())}"
         raise NotReady(
-            f"nothing to draw yet: a start needs {self.needs}, and the fullest env holds "
-            f"{self.ledger.lengths().max()} steps. Check ready() before sample()."
+            f"nothing to draw yet: a start needs {self.needs}, and {held}. Check ready() before "
+            "sample()."
         )
 
 

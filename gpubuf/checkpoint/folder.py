@@ -55,7 +55,10 @@ class Folder:
         if not self.path.exists():
             raise FileNotFoundError(f"there is no checkpoint at {self.path}")
         if not self.manifest.is_file():
-            raise FormatError(f"{self.path} is not a complete checkpoint: it has no {MANIFEST}")
+            raise FormatError(
+                f"{self.path} is not a complete checkpoint: it has no {MANIFEST}. If it is a "
+                "dataset, use gpubuf.read."
+            )
         try:
             manifest = json.loads(self.manifest.read_bytes())
         except (ValueError, RecursionError) as error:

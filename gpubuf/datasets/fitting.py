@@ -36,9 +36,14 @@ def fitter(
 
     shape = laid_out(np.empty((0, *found.shape))).shape[1:]
     if squeezed(shape) != squeezed(wanted.shape):
+        advice = ""
+        if isinstance(found, Image) and isinstance(wanted, Image):
+            advice = "; size= resizes frames"
+            if found.planar_shape[0] != wanted.planar_shape[0]:
+                advice = "; to change channels, convert the episodes that read_episodes gives"
         raise FormatError(
             f"{where}: {name!r} has steps of shape {shape}, but the buffer's have {wanted.shape}"
-            + "; size= resizes frames" * isinstance(found, Image)
+            + advice
         )
 
     def fit(values: np.ndarray) -> np.ndarray:

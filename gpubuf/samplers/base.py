@@ -285,6 +285,8 @@ def _forms_of(pixels: PixelForms, fields: Mapping[str, AnyField]) -> dict[str, P
                 f"pixels must be a Pixels(...), None, or a mapping to them, not {form!r}"
             )
     if not isinstance(pixels, Mapping):
+        if pixels and not images and (pixels.shift or pixels.crop or pixels.mean or pixels.std):
+            raise ValueError(f"{pixels} needs frames, and no field is declared as an Image")
         return dict.fromkeys(images, pixels)
     if unknown := [key for key in pixels if key not in images]:
         raise ValueError(
@@ -308,7 +310,7 @@ class Epoch:
 
     def _begin(self) -> None:
         self._remaining, self._finished = self._sampler._begin_pass(self._shuffle), False
-        starts = len(self._remaining.rest())
+        self._process, starts = os.getpid(), len(self._remaining.rest())
         self._length = (starts + self._batch_size - self._least) // self._batch_size
 
     def __len__(self) -> int:
@@ -321,6 +323,8 @@ class Epoch:
 
     def __next__(self) -> Batch:
         sampler = self._sampler
+        if sampler._device.inherited and self._process != os.getpid():
+            self._begin()  # a worker takes its own share, not a copy of its parent's pass
         with sampler._device.lock, sampler._device:
             sampler._starts.refresh()
             ids = self._remaining.take(self._batch_size)

@@ -1,6 +1,7 @@
 """Fields at chosen offsets from an anchor: frame skip, action chunks and histories."""
 
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal
 
 from gpubuf import _arguments as arguments
@@ -56,7 +57,7 @@ class Clips(Sampler):
         super().__init__(buffer, keys, pixels, stride, select, subset, seed)
         self.pad = arguments.choice("pad", pad, ("edge", "zeros", None))
         given = check_offsets(offsets, self._storage, pad)
-        self.offsets = dict(offsets)
+        self.offsets = MappingProxyType(dict(offsets))
         fields = dict.fromkeys(self.keys, Offsets(View(), (), 0, 0)) | given
         lead = max((field.behind for field in fields.values()), default=0)
         length = 1 + max((field.ahead for field in fields.values()), default=0)

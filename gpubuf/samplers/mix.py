@@ -45,7 +45,10 @@ class Mix(Options):
     @constructor
     def __init__(self, *samplers: Sampler, interleave: bool = False) -> None:
         if not samplers or not all(isinstance(sampler, Sampler) for sampler in samplers):
-            raise TypeError("Mix takes one or more of Windows, Clips, Transitions and Hindsight")
+            raise TypeError(
+                "Mix takes one or more of Windows, Clips, Transitions and Hindsight, as in "
+                "Mix(*samplers)"
+            )
         if len(devices := {str(sampler.buffer.device) for sampler in samplers}) > 1:
             raise ValueError(f"Mix needs its buffers on one device, not on {sorted(devices)}")
         self.samplers = samplers
@@ -64,7 +67,10 @@ class Mix(Options):
 
     def _check(self, counts: tuple[int, ...]) -> tuple[int, ...]:
         if len(counts) != len(self.samplers):
-            raise ValueError(f"Mix needs one count for each of its {len(self.samplers)} samplers")
+            raise ValueError(
+                f"Mix needs one count for each of its {len(self.samplers)} samplers, as in "
+                "sample(*counts)"
+            )
         return tuple(arguments.integer("each count", count, 0) for count in counts)
 
     def sample(self, *counts: int, out: Batch | None = None) -> Batch:

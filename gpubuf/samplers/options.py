@@ -3,9 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any, TypeVar
 
-from gpubuf._arguments import hint
+from gpubuf._arguments import hint, refuse_unknown
+from gpubuf.samplers.pixels import Pixels
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
@@ -18,7 +20,10 @@ def constructor(init: Constructor) -> Constructor:
     def checked(self: Any, *args: Any, **given: Any) -> None:
         name = type(self).__name__
         if unknown := [option for option in given if option not in options]:
-            raise TypeError(f"{name} has no option {unknown[0]!r}{hint(unknown[0], options)}")
+            meant = hint(unknown[0], options)
+            if "pixels" in options and hasattr(Pixels, unknown[0]):
+                meant = f". Did you mean pixels=Pixels({unknown[0]}=...)?"
+            raise TypeError(f"{name} has no option {unknown[0]!r}{meant}")
         try:
             init(self, *args, **given)
         except (TypeError, ValueError) as error:
@@ -40,14 +45,16 @@ class Options:
         if name in self._fixed:
             kind = type(self).__name__
             raise AttributeError(f"{name!r} is fixed once a {kind} is made; make another {kind}")
-        new = self._fixed and not name.startswith("_") and not hasattr(self, name)
-        if new and (meant := hint(name, self._fixed | self._SETTABLE)):
-            raise AttributeError(f"{type(self).__name__} has no option {name!r}{meant}")
+        if name == "beta":
+            raise AttributeError("beta belongs to the selector: set sampler.selector.beta")
+        if self._fixed:
+            refuse_unknown(self, name)
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         """The call that made it, without the buffer and a subset's ids."""
         values = {name: getattr(self, name, ...) for name in self._named if name != "buffer"}
+        values |= {k: dict(v) for k, v in values.items() if isinstance(v, MappingProxyType)}
         shown = (
             f"{name}={'...' if v is ... else getattr(v, '__name__', None) or repr(v)}"
             for name, v in values.items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from math import prod
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -91,7 +92,7 @@ class Transitions(Sampler):
         self.gamma, self.n_step = gamma, n_step
         self._initial = {"gamma": self.gamma, "n_step": self.n_step}
         self.lookahead = arguments.integer("lookahead", lookahead, 0)
-        self.returns, self.offsets = bool(returns), offsets and dict(offsets)
+        self.returns, self.offsets = bool(returns), offsets and MappingProxyType(dict(offsets))
         if next_keys is None:
             next_keys = (key for key in self.keys if key not in MEANINGFUL and not is_result(key))
         self.next_keys = arguments.names("next_keys", next_keys, fields)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from gpubuf._arguments import refuse_unknown
 from gpubuf._eager import eager
 from gpubuf._store import inputs
 from gpubuf._store.device import Array, Launch
@@ -73,6 +74,10 @@ class Selector:
         """Every valid start. This takes time in proportion to them, and waits for a device."""
         with self._current() as starts:
             return starts.all()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_unknown(self, name)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -13,6 +13,7 @@ from gpubuf import (
     Mix,
     NotReady,
     OnlineFirst,
+    Pixels,
     Prioritized,
     Transitions,
     Windows,
@@ -183,6 +184,8 @@ def test_options_of_the_rest_are_fixed_too():
         (lambda b: Clips(b, {"stpe": 1}), "^Clips: .*Did you mean 'step'"),
         (lambda b: Clips(b, {}, padd=None), "^Clips has no option 'padd'. Did you mean 'pad'"),
         (lambda b: Clips(b, {}, pad="zero"), "^Clips: pad .*Did you mean 'zeros'"),
+        (lambda b: Clips(b, {}, crop=(2, 2)), r"^Clips .*pixels=Pixels\(crop="),
+        (lambda b: Clips(b, {}, pixels=Pixels(shift=4)), "^Clips: .*declared as an Image"),
         (lambda b: Clips(b, [0, 1]), "^Clips: offsets must map"),
         (lambda b: Clips(b, {"step": [0.5]}), "^Clips: the offsets of 'step'"),
         (lambda b: Clips(b, {"step": []}), "^Clips: the offsets of 'step'"),
@@ -202,6 +205,16 @@ def test_bad_options_name_the_sampler_and_the_nearest_choice(make, message):
 def test_setting_a_misspelt_option_is_not_ignored():
     with pytest.raises(AttributeError, match="Did you mean 'n_step'"):
         Transitions(episodes(4), gamma=1).nstep = 3
+    with pytest.raises(AttributeError, match="no option 'shift'"):
+        Clips(episodes(4), {}).shift = 3
+    with pytest.raises(AttributeError, match="Mix has no option 'gamma'"):
+        Mix(Transitions(episodes(4), gamma=1)).gamma = 0.5
+    with pytest.raises(AttributeError, match="Did you mean 'beta'"):
+        Prioritized().Beta = 1
+    with pytest.raises(AttributeError, match="Did you mean 'frozen'"):
+        episodes(4).froze = True
+    with pytest.raises(TypeError, match="does not support item assignment"):
+        Clips(episodes(4), {"step": 0}).offsets["step"] = 1
 
 
 def test_repr_is_the_call_that_would_make_it():

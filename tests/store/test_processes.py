@@ -66,6 +66,13 @@ def test_workers_draw_their_own_batches_in_every_epoch(frozen, select, persisten
     assert len(set(map(tuple, drawn))) == 10
 
 
+def test_workers_share_an_epoch_that_their_parent_made(frozen):
+    epoch = Windows(frozen, 1, seed=0).epoch(64)
+    batches = loader(lambda: epoch)
+    first, second = ([step for batch in batches for step in batch] for _ in range(2))
+    assert first != second and sorted(first) == sorted(second) == list(range(1000))
+
+
 def test_samplers_that_workers_make_with_one_seed_differ(frozen):
     first, second = loader(lambda: [Windows(frozen, 1, seed=0).sample(8)])
     assert first != second

@@ -59,5 +59,6 @@ def recognise(file: File) -> str:
         raise FormatError(f"{file.path}: is empty: it holds no arrays")
     raise FormatError(
         f"{file.path}: unknown format; it holds {(keys or list(file.constants))[:12]}. If you know "
-        "which program wrote it, name that with format="
+        "which program wrote it, name that with format=. If it is part of a dataset, name "
+        "the folder of the whole."
     )
