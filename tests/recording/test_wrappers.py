@@ -81,10 +81,21 @@ CASES = {  # the env, and the arguments after it
 CONVERTERS = "ArrayConversion", "JaxToNumpy", "JaxToTorch", "NumpyToTorch"
 
 
+NEEDS = {
+    "HumanRendering": ["pygame", "cv2"],
+    "JaxToNumpy": ["jax"],
+    "JaxToTorch": ["jax"],
+    "RecordVideo": ["moviepy"],
+    "ResizeObservation": ["cv2"],
+}
+
+
 def wrapped(name, mode):
     """Gymnasium's wrapper over three envs, and the function that makes arrays for it."""
     if name in CONVERTERS:
         pytest.importorskip("array_api_compat")
+    for package in NEEDS.get(name, ()):
+        pytest.importorskip(package)
     make, *arguments = CASES.get(name, (Camera,))
     envs = gym.vector.SyncVectorEnv([make] * 3, autoreset_mode=mode, copy=False)
     if name in CONVERTERS and mode is SAME:  # they cannot convert arrays of objects
