@@ -15,7 +15,9 @@ def test_random_calls(seed):
     Scenario(seed, device="cpu").run(200)
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize(
+    "seed", [104, *(pytest.param(n, marks=pytest.mark.varied) for n in (100, 101, 102, 103))]
+)
 def test_random_calls_on_each_backend(backend, seed):
     Scenario(seed, rows=8).run(50 if backend == "interpreter" else 200)
 

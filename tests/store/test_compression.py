@@ -14,6 +14,7 @@ def test_random_calls(seed):
     CompressedScenario(seed, rows=8, device="cpu").run(150)
 
 
+@pytest.mark.varied
 @pytest.mark.parametrize("store", ["device", "disk"])
 def test_random_calls_on_each_backend(backend, store, tmp_path):
     options = {"store": tmp_path} if store == "disk" else {}
