@@ -32,12 +32,31 @@ def _given(address, row, flag):
     return address != 0 and flag_bits(address, row, flag) != 0
 
 
+@helper
+def _account_plainly(cursors, call, work):
+    """One step for every lane, with no episodes. Thousands of envs need so short a loop."""
+    size, lap = call[SIZE], 0
+    for lane in range(size):
+        env = ints(call[ENVS])[lane]
+        head, oldest = cursors.head[env], cursors.oldest[env]
+        if not 0 <= head - lap < cursors.capacity:
+            lap = head - head % cursors.capacity
+        ints(array(work, size, HEADS))[lane], ints(array(work, size, FLOORS))[lane] = head, oldest
+        ints(array(work, size, COUNTS))[lane], ints(array(work, size, POSITIONS))[lane] = 1, lane
+        ints(array(work, size, TARGETS))[lane] = head - lap
+        head += cursors.envs
+        cursors.head[env], cursors.oldest[env] = head, max(oldest, head - cursors.capacity)
+    return 0
+
+
 def account(given, call, work, first, stop):
     cursors, first_flag, last_flag, _, _, _ = given[0][0]
     envs, capacity, episodic = cursors.envs, cursors.capacity, address_of(cursors.bounds) != 0
     size, lanes, length = call[SIZE], call[LANES], call[LENGTH]
     targets, positions = ints(array(work, size, TARGETS)), ints(array(work, size, POSITIONS))
     finals, each = size > length * lanes, size // lanes
+    if size == lanes and not (episodic or call[MASK] or call[SKIP]):
+        return _account_plainly(cursors, call, work)
     for row in range(size):
         targets[row] = positions[row] = -1
     for lane in range(lanes):
