@@ -1,6 +1,7 @@
 """A `replay_buffer_class` for the off-policy algorithms of Stable-Baselines3 (SB3)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +17,9 @@ from gpubuf import _arguments as arguments
 from gpubuf._eager import eager
 from gpubuf.buffer import Buffer
 from gpubuf.fields import Field, Store, squeezed
-from gpubuf.samplers import Transitions
+from gpubuf.samplers.base import Sampler
+from gpubuf_kernels.ledger.queue import Rule
+from gpubuf_kernels.plan.plan import View
 
 Observations: TypeAlias = np.ndarray | Mapping[str, np.ndarray]
 Arrays: TypeAlias = dict[str, np.ndarray]
@@ -24,8 +27,27 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 # A step holds an observation and what led to it. So a transition is whole as soon as it is added,
 # whereas in the usual alignment its next observation would arrive only with the following one.
 ACTION, REWARD, DONE = "led_by/action", "led_by/reward", "led_by/done"
-# `Transitions` requires these, and reads them in the usual alignment. They stay zero.
-UNUSED = ("reward", "terminated")
+
+
+class _LedBy(Sampler):
+    """Transitions over up to `n_steps` steps of that alignment, with their rewards unsummed."""
+
+    def __init__(self, buffer: Buffer, observed: Iterable[str], n_steps: int) -> None:
+        # SB3's buffers draw from NumPy's generator, and leave torch's to the networks.
+        super().__init__(buffer, seed=int(np.random.randint(1 << 62, dtype=np.int64)))
+        self.n_steps, single = n_steps, n_steps == 1
+        draw = self._begin(Rule(2, span=2), 1, "a transition")
+        last = View(shift=n_steps, bounded=not single)
+        each = View(shift=1, steps=n_steps, bounded=not single, zeros=not single)
+        for key in observed:
+            draw.fetch(key, key, View())
+            draw.fetch(f"next_{key}", key, last)
+        draw.fetch(ACTION, ACTION, View(shift=1))
+        draw.fetch(DONE, DONE, last)
+        draw.fetch(REWARD, REWARD, each, shape=() if single else (n_steps,))
+        if not single:
+            draw.show("mask", each._replace(mask=True), (n_steps,))
+        self._finish()
 
 
 @eager
@@ -74,7 +96,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
         others = {
             ACTION: Field((get_action_dim(action_space),), action_dtype),
             **dict.fromkeys((REWARD, DONE), Field((1,))),
-            **dict.fromkeys(UNUSED, Field((1,), torch.bool)),
             "is_first": Field((), torch.bool),
         }
         self.buffer = Buffer(
@@ -101,7 +122,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         }
         self._newest: list[bytes] | None = None  # each part of the last `next_obs`
         self._ended = np.ones(n_envs, bool)
-        self._sampler: Transitions | None = None
+        self._sampler: _LedBy | None = None
 
     @property
     def device(self) -> torch.device:
@@ -195,36 +216,19 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
         With `n_steps` above 1 there are discounts `[B, 1]`. `env` normalizes as it would now.
         """
-        sampler = self._sampler
-        if sampler is None or (sampler.n_step, sampler.gamma) != (self.n_steps, self.gamma):
-            sampler = self._prepare_sampling()
-        batch = sampler.sample(batch_size)
-        if self.n_steps == 1:
-            actions, discounts = batch[f"next_{ACTION}"], None
-            rewards = _normalized_rewards(batch[f"next_{REWARD}"], env)
-        else:
-            # The sum is made here, since VecNormalize clips each reward on its own.
-            actions, discounts = batch[ACTION], batch["discount"]
-            weights = self._powers * batch[f"{REWARD}_mask"].unsqueeze(2)
-            rewards = weights.mul_(_normalized_rewards(batch[REWARD], env)).sum(1)
+        if self._sampler is None or self._sampler.n_steps != self.n_steps:
+            self._sampler = _LedBy(self.buffer, self._forms, self.n_steps)
+        batch = self._sampler.sample(batch_size)
+        rewards, discounts = batch[REWARD], None
+        if env is not None:
+            rewards = _through(env.normalize_reward, rewards)
+        if self.n_steps > 1:  # the sum is made here, since VecNormalize clips each reward alone
+            weights, powers = _powers(self.gamma, self.n_steps, rewards.device)
+            rewards = rewards.mul_(weights).sum(1)
+            discounts = powers.take(batch["mask"].sum(1, keepdim=True))
         kind: Any = ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
         obs, next_obs = self._delivered(batch, "", env), self._delivered(batch, "next_", env)
-        return kind(obs, actions, next_obs, batch[f"next_{DONE}"], rewards, discounts)
-
-    def _prepare_sampling(self) -> Transitions:
-        single, powers = self.n_steps == 1, [[self.gamma**i] for i in range(self.n_steps)]
-        self._powers = torch.tensor(powers, dtype=torch.float32, device=self.device)
-        self._sampler = Transitions(
-            self.buffer,
-            gamma=self.gamma,
-            n_step=self.n_steps,
-            keys=self._forms,
-            next_keys=[*self._forms, DONE, *([ACTION, REWARD] if single else [])],
-            offsets=None if single else {ACTION: 1, REWARD: range(1, self.n_steps + 1)},
-            # SB3's buffers draw from NumPy's generator, and leave torch's to the networks.
-            seed=int(np.random.randint(1 << 62, dtype=np.int64)),
-        )
-        return self._sampler
+        return kind(obs, batch[ACTION], next_obs, batch[DONE], rewards, discounts)
 
     def _delivered(self, batch: dict[str, torch.Tensor], prefix: str, env: Any) -> Any:
         """The observations whose fields have this prefix, in the form of the space."""
@@ -246,7 +250,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the sampler: as in SB3, the seed of the run that loads it decides the draws."""
-        return vars(self) | {"_sampler": None, "_powers": None}
+        return vars(self) | {"_sampler": None}
 
 
 def _parts(space: spaces.Space) -> dict[str, Any]:
@@ -267,5 +271,8 @@ def _through(function: Any, values: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(function(values.cpu().numpy())).to(values.device)
 
 
-def _normalized_rewards(rewards: torch.Tensor, env: VecNormalize | None) -> torch.Tensor:
-    return rewards if env is None else _through(env.normalize_reward, rewards)
+@lru_cache(8)
+def _powers(gamma: float, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """`gamma ** i`: below `count` as `[count, 1]`, and up to it as `[count + 1]`."""
+    powers = torch.tensor([gamma**i for i in range(count + 1)], dtype=torch.float32, device=device)
+    return powers[:-1, None], powers

@@ -142,6 +142,11 @@ class Ledger:
         assert self.cursors.bounds is not None
         return self.cursors.bounds[self.episode_rows(ids)]
 
+    def opens(self, ids: torch.Tensor) -> torch.Tensor:
+        """Whether live steps are the first of their episodes."""
+        ids = ids.to(self.device.place)
+        return self.episodes(ids)[..., 0] == ids
+
     def episode_rows(self, ids: torch.Tensor) -> torch.Tensor:
         assert self.cursors.episode_of is not None
         return self.cursors.episode_of[ids % self.capacity].long() % MOST_EPISODIC
@@ -187,17 +192,6 @@ def rounds(lengths: np.ndarray, block: int) -> Iterator[tuple[np.ndarray, np.nda
             steps = np.arange(done, min(stop, done + max(1, block // len(envs))))
             yield steps[:, None], envs
             done += len(steps)
-
-
-def ids_between(low: np.ndarray, high: np.ndarray, block: int) -> Iterator[np.ndarray]:
-    """The ids in each env's `[low, high)`, oldest steps first, in blocks of at most `block`."""
-    envs, sizes, done = len(low), high - low, 0
-    while len(active := np.flatnonzero(sizes > done)):
-        stop = min(sizes.max(), done + max(1, block // len(active)) * envs)
-        ids = low[active] + np.arange(done, stop, envs)[:, None]
-        flat = ids[ids < high[active]]
-        yield from (flat[start : start + block] for start in range(0, len(flat), block))
-        done = stop
 
 
 def spans(firsts: torch.Tensor, lengths: torch.Tensor, stride: int) -> torch.Tensor:

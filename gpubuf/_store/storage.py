@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from gpubuf._store import memory, signals
-from gpubuf._store.device import CPU, Array, Device, Launch
+from gpubuf._store.device import Array, Device, Launch
 from gpubuf._store.ledger import MOST_EPISODIC, Ledger
 from gpubuf._store.rings import Allocation, Ring, stored_shape
 from gpubuf._store.writer import Writer
 from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Store
-from gpubuf_kernels.dtypes import to_numpy, to_tensor
 from gpubuf_kernels.move.gather import ADDRESSES, Gather
 
 BLOCK_BYTES = 32 << 20
@@ -203,11 +202,12 @@ class Storage:
             with self.device, signals.deferred():
                 self.ledger.clear()
 
-    def read(self, names: Iterable[str], ids: Array, as_stored: bool = False) -> list[torch.Tensor]:
+    def read(self, names: Iterable[str], ids: torch.Tensor) -> list[torch.Tensor]:
         """Fields at live ids of any shape, as they were added. They lie where state does."""
-        return [self._read(name, to_tensor(ids), as_stored).to(self.device.place) for name in names]
+        return [self.read_one(name, ids).to(self.device.place) for name in names]
 
-    def _read(self, name: str, ids: torch.Tensor, as_stored: bool) -> torch.Tensor:
+    def read_one(self, name: str, ids: torch.Tensor, as_stored: bool = False) -> torch.Tensor:
+        """The result lies where the field's kernels run."""
         ring = self.rings[name]
         device = self.writers[ring.staged].device
         shape = stored_shape(ring.field) if as_stored else ring.field.shape
@@ -221,15 +221,6 @@ class Storage:
             index = index if ring.archive else index % self.ledger.capacity
             self._readers[key](count, index.data_ptr(), count, 0, 0, out.data_ptr())
         return out
-
-    def read_to_host(self, name: str, ids: np.ndarray) -> np.ndarray:
-        """One field in stored order. It may be a view of the ring."""
-        ring, first = self.rings[name], int(ids[0]) % self.ledger.capacity
-        whole = first + len(ids) <= self.ledger.capacity and (np.diff(ids) == 1).all()
-        if ring.rows is None or ring.rows.device != CPU or not whole:
-            return to_numpy(self._read(name, torch.from_numpy(ids), as_stored=True))
-        rows = ring.rows[first : first + len(ids)].view(ring.field.dtype)
-        return to_numpy(rows).reshape(-1, *stored_shape(ring.field))
 
 
 def _allocated(

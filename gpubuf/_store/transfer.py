@@ -91,7 +91,7 @@ def _copy_steps(
         with source.device.lock, source.device:
             ids = torch.from_numpy(begin[envs] + steps * old.envs).to(source.device.place)
             given = dict(zip(names, source.read(names, ids), strict=True))
-            values = opening_flags(target, old.episodes(ids)[..., 0] == ids) if old.episodic else {}
+            values = opening_flags(target, old.opens(ids)) if old.episodic else {}
         for name, value in given.items():
             values[name] = inputs.check(
                 f"field {name!r}", value, target.fields[name], tuple(ids.shape), target.device

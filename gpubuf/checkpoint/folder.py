@@ -1,14 +1,14 @@
 """The files of a checkpoint: chunks that never change, and a manifest that is replaced whole."""
 
 import json
+import mmap
 import os
 import re
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 import safetensors.torch
 from filelock import FileLock
+from zlib_ng.zlib_ng import crc32  # zlib's own is slower than a fast disk
 
 from gpubuf.errors import FormatError
 from gpubuf_kernels.dtypes import to_numpy
@@ -42,7 +43,14 @@ def entries(shard: Json) -> Iterator[Json]:
 
 
 def _checksum(shards: Any) -> int:
-    return zlib.crc32(json.dumps(shards, sort_keys=True, separators=(",", ":")).encode())
+    return crc32(json.dumps(shards, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _checksum_of_file(path: Path) -> int:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pages:
+        with suppress(AttributeError, OSError):  # Linux then reads 2 MB at a time
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return crc32(pages)
 
 
 class Folder:
@@ -144,18 +152,14 @@ class Folder:
         path = self.path / entry["file"]
         if not CHUNK_NAME.fullmatch(entry["file"]) or not path.is_file():
             raise FormatError(f"the chunk {path} is missing")
-        checksum, block = 0, np.empty(PIECE_BYTES, np.uint8).data
-        with open(path, "rb", buffering=0) as file:
-            while verify and (count := file.readinto(block)):
-                checksum = zlib.crc32(block[:count], checksum)
-        if path.stat().st_size != entry["bytes"] or (verify and checksum != entry["crc32"]):
+        size, checksum = entry["bytes"], entry["crc32"]
+        if path.stat().st_size != size or (verify and _checksum_of_file(path) != checksum):
             raise FormatError(f"the chunk {path} is damaged: its size or checksum does not match")
         try:
-            return {
-                key: to_numpy(value) for key, value in safetensors.torch.load_file(path).items()
-            }
+            tensors = safetensors.torch.load_file(path)
         except safetensors.SafetensorError as error:
             raise FormatError(f"the chunk {path} is damaged: {error}") from None
+        return {key: to_numpy(value) for key, value in tensors.items()}
 
     def fingerprint(self, entry: Json) -> tuple[int, int] | None:
         """Changes if a chunk is removed or rewritten."""
@@ -191,7 +195,7 @@ def _write_durably(path: Path, pieces: Iterable[Any]) -> tuple[int, int]:
     checksum = 0
     with open(path, "wb") as file:
         for piece in pieces:
-            checksum = zlib.crc32(piece, checksum)
+            checksum = crc32(piece, checksum)
             file.write(piece)
         file.flush()
         os.fsync(file.fileno())

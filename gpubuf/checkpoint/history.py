@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpubuf._store.storage import Storage
-from gpubuf.checkpoint.folder import Folder, Json
-from gpubuf.checkpoint.state import Track
+from gpubuf.checkpoint.folder import Folder, Json, Tensors
+from gpubuf.checkpoint.runs import Runs
+from gpubuf.checkpoint.tracks import Track
 from gpubuf_kernels.dtypes import to_numpy
 
 SPARE_CHUNKS = 32
@@ -19,10 +20,9 @@ class SavedChunk(NamedTuple):
     newest: np.ndarray  # [E]: the chunk is dead once each env's oldest id is past this
 
     @classmethod
-    def of(cls, folder: Folder, entry: Json, ids: np.ndarray, envs: int) -> "SavedChunk":
-        newest = np.full(envs, -1)
-        np.maximum.at(newest, ids % envs, ids)
-        return cls(entry, folder.fingerprint(entry), len(ids), newest)
+    def of(cls, folder: Folder, entry: Json, chunk: Tensors, envs: int) -> "SavedChunk":
+        runs = Runs.in_chunk(chunk)
+        return cls(entry, folder.fingerprint(entry), runs.size, runs.newest(envs))
 
 
 class History(NamedTuple):
@@ -61,7 +61,7 @@ def difference(folder: Folder, history: History | None, name: str, track: Track)
         patched = oldest + (rows - oldest) % len(track.stamps)
         patched = patched[patched < low[rows % len(low)]]
     # Dead and superseded rows, and tiny files, may pile up only so far.
-    live = track.count(track.low)
-    stored = sum(chunk.rows for chunk in kept) + len(patched) + track.count(low)
+    live = track.size(track.low)
+    stored = sum(chunk.rows for chunk in kept) + len(patched) + track.size(low)
     crowded = len(kept) > SPARE_CHUNKS + 2 * live // track.chunk_rows
     return everything if stored > 2 * live or crowded else Difference(kept, patched, low)

@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 
 from gpubuf._store import choice
+from gpubuf._store.rings import Ring
 from gpubuf._store.storage import Storage
 from gpubuf._store.transfer import transfer
 from gpubuf._threads import ahead, progress
 from gpubuf.checkpoint.extra import decode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors, entries
 from gpubuf.checkpoint.history import History, SavedChunk
+from gpubuf.checkpoint.runs import Runs
 from gpubuf.checkpoint.saving import remember
-from gpubuf.checkpoint.state import Restoration, described_fields, ids_of
+from gpubuf.checkpoint.state import Restoration, described_fields
+from gpubuf.checkpoint.tracks import Track
 from gpubuf.errors import FormatError
 from gpubuf.fields import ACCOUNTED, Image, Store
 from gpubuf_kernels.dtypes import NUMPY_DTYPES
 
-READERS = 3
+READERS = 4
 MAPPED_FROM_BYTES = 64  # smaller rows cost less to load than to keep a map of
 
 
@@ -85,24 +88,29 @@ def _load_shard(
     jobs = ((name, entry) for name in tracks for entry in shard["tracks"][name])
     with progress("loading", sum(entry["bytes"] for entry in entries(shard))) as bar:
         for name, entry, chunk in ahead(read, jobs, READERS):
-            track, ids, values = tracks[name], ids_of(chunk), chunk["values"]
+            track, values = tracks[name], chunk["values"]
             if (values.shape[1:], values.dtype) != (track.shape, NUMPY_DTYPES[track.dtype]):
                 raise FormatError(f"the chunk {folder.path / entry['file']} does not fit its field")
             if name in mapped:
-                ring, live = storage.rings[mapped[name]], np.flatnonzero(track.holds(ids))
-                assert ring.addresses is not None
-                ring.chunks.append(values)
-                rows = ids[live] % storage.ledger.capacity
-                ring.addresses.numpy()[rows] = values.ctypes.data + live * track.row_bytes
+                _map(storage.rings[mapped[name]], track, chunk)
             else:
-                restoration.write(name, ids, values)
-            history.chunks[name].append(SavedChunk.of(folder, entry, ids, storage.ledger.envs))
+                restoration.write(name, chunk)
+            history.chunks[name].append(SavedChunk.of(folder, entry, chunk, storage.ledger.envs))
             bar.update(entry["bytes"])
     restoration.finish()
     remember(storage, folder, shard, history)
     storage.mapped = mmap
     storage.device.frozen |= mmap
     return storage
+
+
+def _map(ring: Ring, track: Track, chunk: Tensors) -> None:
+    """Point a ring's rows at the chunk's live ones."""
+    assert ring.addresses is not None
+    ids, values = Runs.in_chunk(chunk).ids(), chunk["values"]
+    live = np.flatnonzero(track.holds(ids))
+    ring.chunks.append(values)
+    ring.addresses.numpy()[ids[live] % track.capacity] = values.ctypes.data + live * track.row_bytes
 
 
 def _deal(

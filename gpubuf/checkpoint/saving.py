@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from gpubuf._store import signals
 from gpubuf._store.storage import Storage
 from gpubuf._threads import ahead, progress
 from gpubuf.checkpoint.extra import decode, encode
 from gpubuf.checkpoint.folder import Folder, Json, Tensors
 from gpubuf.checkpoint.history import History, SavedChunk, difference
-from gpubuf.checkpoint.state import cursors_of, describe, tracks_of
+from gpubuf.checkpoint.runs import in_blocks
+from gpubuf.checkpoint.state import cursors_of, describe
+from gpubuf.checkpoint.tracks import tracks_of
 
 WRITERS = 3  # while one waits for the disk, the others copy and checksum
 
@@ -70,35 +70,31 @@ def write_shard(
         changes = {name: difference(folder, earlier, name, tracks[name]) for name in tracks}
         history = History.begin(storage, tracks)
 
-    def blocks() -> Iterator[tuple[str, np.ndarray]]:
+    def chunks() -> Iterator[tuple[str, Tensors]]:
         for name, (_, patched, low) in changes.items():
-            size = tracks[name].chunk_rows
-            patches = (patched[start : start + size] for start in range(0, len(patched), size))
-            yield from ((name, ids) for ids in chain(patches, tracks[name].blocks(low)))
+            track = tracks[name]
+            for runs in chain(in_blocks(patched, track.chunk_rows), track.blocks(low)):
+                allow_interrupt()
+                with device.lock, device:
+                    chunk = track.pack(runs)
+                yield name, chunk
 
-    def packed() -> Iterator[tuple[int, str, np.ndarray, Tensors]]:
-        for number, (name, ids) in enumerate(blocks(), 2):
-            allow_interrupt()
-            with device.lock, device:
-                chunk = tracks[name].pack(ids)
-            yield number, name, ids, chunk
-
-    def write(job: tuple[int, str, np.ndarray, Tensors]) -> tuple[str, SavedChunk]:
-        number, name, ids, chunk = job
+    def write(job: tuple[int, tuple[str, Tensors]]) -> tuple[str, SavedChunk]:
+        number, (name, chunk) = job
         entry = folder.write(token, number, chunk)
-        return name, SavedChunk.of(folder, entry, ids, storage.ledger.envs)
+        return name, SavedChunk.of(folder, entry, chunk, storage.ledger.envs)
 
     total = 0
     for name, (kept, patched, low) in changes.items():
         history.chunks[name].extend(kept)
-        total += (len(patched) + tracks[name].count(low)) * tracks[name].row_bytes
+        total += (len(patched) + tracks[name].size(low)) * tracks[name].row_bytes
     with progress("saving", total) as bar:
-        for name, chunk in ahead(write, packed(), WRITERS):
+        for name, chunk in ahead(write, enumerate(chunks(), 2), WRITERS):
             history.chunks[name].append(chunk)
             bar.update(chunk.rows * tracks[name].row_bytes)
     shard = describe(storage)
     shard["cursors"] = folder.write(token, 0, cursors)
     if encoded is not None:
         shard["extra"] = folder.write(token, 1, extras) | {"value": encoded}
-    shard["tracks"] = {name: [c.entry for c in chunks] for name, chunks in history.chunks.items()}
+    shard["tracks"] = {name: [c.entry for c in saved] for name, saved in history.chunks.items()}
     return shard, history

@@ -8,7 +8,8 @@ import torch
 from gpubuf._store import signals
 from gpubuf._store.storage import Storage
 from gpubuf.checkpoint.folder import VERSION, Json, Tensors
-from gpubuf.checkpoint.state import Restoration, cursors_of, describe, ids_of, tracks_of
+from gpubuf.checkpoint.state import Restoration, cursors_of, describe
+from gpubuf.checkpoint.tracks import tracks_of
 from gpubuf.errors import FormatError
 
 
@@ -17,7 +18,7 @@ def snapshot(storage: Storage) -> tuple[int, str, Json, Tensors, dict[str, list[
     with signals.deferred(), storage.device.lock, storage.device:
         cursors = cursors_of(storage)
         chunks = {
-            name: [deepcopy(track.pack(ids)) for ids in track.blocks(track.low)]
+            name: [deepcopy(track.pack(runs)) for runs in track.blocks(track.low)]
             for name, track in tracks_of(storage, cursors).items()
         }
         return VERSION, str(storage.device.target), describe(storage), cursors, chunks
@@ -38,5 +39,5 @@ def from_snapshot(
     restoration = Restoration(description, cursors, device if present else None)
     for name, track_chunks in chunks.items():
         for chunk in track_chunks:
-            restoration.write(name, ids_of(chunk), chunk["values"])
+            restoration.write(name, chunk)
     return buffer_of(restoration.finish())

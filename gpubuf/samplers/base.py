@@ -60,12 +60,12 @@ class Sampler(Options):
     def __init__(
         self,
         buffer: Buffer,
-        keys: Iterable[str] | None,
-        pixels: PixelForms,
-        stride: int,
-        select: Selector | None,
-        subset: Any,
-        seed: int | None,
+        keys: Iterable[str] | None = None,
+        pixels: PixelForms = None,
+        stride: int = 1,
+        select: Selector | None = None,
+        subset: Any = None,
+        seed: int | None = None,
     ) -> None:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"the first argument must be a Buffer, not {type(buffer)}")

@@ -175,7 +175,7 @@ def _still(draw: Draw, count: int) -> View:
     if count == 1:
         return View(draw.goals.goal)
     with draw.device.lock, draw.device:
-        return View(draw.goals.goal, count, draw.device.state(count))
+        return View(draw.goals.goal, count, offsets=draw.device.state(count))
 
 
 class _Questions:
@@ -185,7 +185,7 @@ class _Questions:
         self.steps, device = steps, sampler._device
         self.draw = draw = Draw(sampler._starts, sampler._random, spends=False)
         draw.goals = sampler._goals._replace(relabelled=draw.reserve(1), goal=draw.reserve(8))
-        later = View(steps=steps, offsets=device.constant(np.arange(steps) + 1), bounded=True)
+        later = View(steps=steps, shift=1, bounded=True)
         goals = [(sampler.achieved, later), (sampler.achieved, _still(draw, steps))]
         fetches = goals + [(key, later) for key in sampler.reward_keys]
         for number, (key, view) in enumerate(fetches + goals * (sampler.terminated_fn is not None)):

@@ -1,12 +1,12 @@
 """A sampler's random state, and making sure that a saved state fits before it is loaded."""
 
 import secrets
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from gpubuf import _arguments as arguments
 from gpubuf._store.starts import Starts
@@ -88,7 +88,7 @@ def _description(starts: Starts) -> dict[str, Any]:
 
 
 def _checksum(values: torch.Tensor) -> int:
-    return zlib.crc32(to_numpy(values).tobytes())
+    return crc32(to_numpy(values).tobytes())
 
 
 def _comparable(storage: Storage) -> list[str]:

@@ -41,7 +41,7 @@ def chunk_bytes(folder):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("gpubuf.checkpoint.state.CHUNK_BYTES", 1 << 10)
+    monkeypatch.setattr("gpubuf.checkpoint.tracks.CHUNK_BYTES", 1 << 10)
 
 
 @pytest.mark.filterwarnings("ignore:.*does not continue")  # after a copy that drops steps
@@ -95,6 +95,15 @@ def test_a_checkpoint_leans_on_no_other(tmp_path):
     assert_same_steps(Buffer.load(tmp_path / "b"), loaded)
     loaded.save(tmp_path / "a")
     assert_same_steps(Buffer.load(tmp_path / "a"), loaded)
+
+
+def test_envs_that_are_out_of_step_take_no_more_room(tmp_path):
+    buffer = Buffer({"x": Field()}, 400_000, num_envs=4)
+    for env in range(4):
+        buffer.extend({"x": np.random.default_rng(env).random(130_000 + 50 * env)}, env=env)
+    buffer.save(tmp_path)
+    assert sum(chunk_bytes(tmp_path).values()) < 1.02 * 4 * len(buffer)
+    assert_same_steps(Buffer.load(tmp_path), buffer)
 
 
 def test_only_live_steps_and_then_only_changes_are_written(tmp_path):

@@ -27,7 +27,7 @@ from gpubuf import (
     Transitions,
     Windows,
 )
-from gpubuf_kernels.core.structs import RANDOM_BITS
+from gpubuf_kernels.core.structs import GOLDEN, MIX_1, MIX_2, RANDOM_BITS
 from scenario import SELECTORS
 
 
@@ -110,16 +110,28 @@ def test_past_two_to_the_24_steps():
     assert_frequencies(drawn, {0: 1, 1: 1, 2: 2})
 
 
+def state_that_draws(bits, number):
+    """A random state whose number of that rank has these bits: SplitMix64, run backwards."""
+    word = bits << 64 - RANDOM_BITS
+    for shift, factor in (31, MIX_2), (27, MIX_1), (30, 1):
+        word = (word ^ word >> shift ^ word >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
+    key = (word - number * GOLDEN + 2**63) % 2**64 - 2**63
+    return {"random": torch.tensor([key, 0, 0])}
+
+
 @pytest.mark.parametrize("name", ["prioritized", "recent"])
 @pytest.mark.parametrize("bits", [0, 2**RANDOM_BITS - 1])
 def test_extreme_random_numbers_land_on_valid_starts(backend, name, bits):
-    buffer, selector = counting(1500, 3000, envs=2), SELECTORS[name]()
+    buffer, selector = counting(150, 200, envs=2), SELECTORS[name]()
     sampler = Windows(buffer, 40, select=selector)
     if name == "prioritized":
-        selector.update(ids_of(buffer), np.random.default_rng(0).random(1500))
-    selector._bits = lambda count: buffer.backend.xp.zeros(count) + bits
-    steps = sampler.sample(2)["step"]
-    assert (steps.diff() == 1).all()
+        selector.update(ids_of(buffer), np.random.default_rng(0).random(100))
+    saved = sampler.state_dict()
+    for number in range(2):  # each selector takes two for a row
+        sampler.load_state_dict(state := saved | state_that_draws(bits, number))
+        assert selector.random(2)[number] == bits / 2**RANDOM_BITS
+        sampler.load_state_dict(state)
+        assert selector.is_valid(selector.draw(1)).all()
 
 
 def test_recent_halves_by_age_in_each_env(backend):

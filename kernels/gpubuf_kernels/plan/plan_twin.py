@@ -88,7 +88,9 @@ def _plain_view(given, call, work, first, stop):
     )
     lap = 0 if view.ids or view.public else cursors.capacity
     for row in range(first, stop):
-        step, entry = anchors[row] % lap if lap else anchors[row], row * view.steps
+        step, entry = anchors[row] + view.shift * cursors.envs, row * view.steps
+        if lap:
+            step %= lap
         while entry < (row + 1) * view.steps:
             target[entry] = step
             step += cursors.envs - (lap if step + cursors.envs >= lap else 0)
@@ -119,7 +121,7 @@ def _view(given, call, work, first, stop):
             bytes_at(array(call[1], call[0], view.chooser))[row] != view.chosen
         )
         for k in range(view.steps):
-            step = anchor + (view.offsets[k] if address_of(view.offsets) else k) * envs
+            step = anchor + (view.offsets[k] if address_of(view.offsets) else view.shift + k) * envs
             kept = True
             if view.bounded:
                 reached = low <= step <= high
