@@ -90,7 +90,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_envs = arguments.integer("n_envs", n_envs, 1)
         length = max(arguments.integer("buffer_size", buffer_size, 1) // n_envs, 1)
 
-        parts = _parts(observation_space)
+        parts = _spaces(observation_space)
         observed = {name: _field_for(part) for name, part in parts.items()}
         action_dtype: Any = self._maybe_cast_dtype(action_space.dtype)
         others = {
@@ -120,8 +120,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             name: torch.zeros((n_envs, *field.shape), dtype=field.dtype, device="cpu").numpy()
             for name, field in others.items()
         }
-        self._newest: list[bytes] | None = None  # each part of the last `next_obs`
-        self._ended = np.ones(n_envs, bool)
+        self._newest: list[np.ndarray] | None = None  # each part of the last `next_obs`, as given
+        self._ended: np.ndarray | None = None  # bool [n_envs], if it ended any episode
         self._sampler: _LedBy | None = None
 
     @property
@@ -145,69 +145,71 @@ class ReplayBuffer(buffers.ReplayBuffer):
         infos: Sequence[Mapping[str, Any]],
     ) -> None:
         """Add one transition for each env. All arguments are `[n_envs, ...]`."""
-        before, after = self._observed("obs", obs), self._observed("next_obs", next_obs)
-        step = self._blank | after
+        given = self._parts("obs", obs)
+        newest = [part.copy("K") for part in self._parts("next_obs", next_obs)]
+        step = self._observed("next_obs", newest)
         step[ACTION] = self._result(ACTION, action)
         step[REWARD] = self._result(REWARD, reward)
         step[DONE] = terminated = self._result(DONE, done)
-        ended = terminated.astype(bool)[:, 0]
+        ended = terminated.ravel() != 0 if np.count_nonzero(terminated) else None
         if self.handle_timeout_termination:
             if len(infos) != self.n_envs:
                 raise ValueError(f"infos has {len(infos)} entries for {self.n_envs} envs")
             if late := [env for env, info in enumerate(infos) if info.get("TimeLimit.truncated")]:
-                step[DONE] = terminated.copy()
-                step[DONE][late], ended[late] = 0, True
+                ended, step[DONE] = terminated.ravel() != 0, terminated.flatten()
+                ended[late], step[DONE][late] = True, 0
 
-        starting = self._starting(before)
+        storage, last = self.buffer._storage, self._newest
+        before = None
+        if last is None or self._ended is not None or not all(map(_identical, given, last)):
+            before = self._observed("obs", given)
         self._newest = None  # if a write is interrupted, the next transition must not build on it
-        if starting is not None:
-            self.buffer.add(self._blank | before | {"is_first": starting}, mask=starting)
-        self.buffer.add(step)
-        self._ended = ended
-        self._newest = [part.tobytes() for part in after.values()]
+        if before is not None:
+            starting = self._starting(before, last)
+            storage.append(self._blank | before | {"is_first": starting}, mask=starting)
+        storage.append(step)
+        self._ended, self._newest = ended, newest
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or not self.pos
 
-    def _observed(self, label: str, obs: Any) -> Arrays:
-        """An observation's parts by field, cast as SB3 casts them."""
-        if self._keys is not None and not (
-            isinstance(obs, Mapping) and obs.keys() >= {*self._keys}
-        ):
+    def _parts(self, label: str, obs: Any) -> list[np.ndarray]:
+        if self._keys is None:
+            return [np.asarray(obs)]
+        if not (isinstance(obs, Mapping) and obs.keys() >= {*self._keys}):
             raise ValueError(f"{label} must be a dict with the keys {self._keys}")
-        given = (obs,) if self._keys is None else map(obs.get, self._keys)
-        parts = {}
-        for (name, (shape, dtype)), value in zip(self._forms.items(), given, strict=False):
-            part = np.ascontiguousarray(value, dtype)
-            if part.shape != shape:
-                if squeezed(part.shape) != squeezed(shape):  # Discrete comes without its axis
-                    where = label + name.removeprefix("obs")
-                    raise ValueError(f"{where} has the shape {part.shape}, but needs {shape}")
-                part = part.reshape(shape)
-            parts[name] = part
-        return parts
+        return [np.asarray(obs[key]) for key in self._keys]
+
+    def _observed(self, label: str, parts: Sequence[np.ndarray]) -> Arrays:
+        """An observation's parts by field, cast as SB3 casts them."""
+        fields = {}
+        for (name, (shape, dtype)), part in zip(self._forms.items(), parts, strict=False):
+            if part.shape != shape and squeezed(part.shape) != squeezed(shape):
+                where = label + name.removeprefix("obs")
+                raise ValueError(f"{where} has the shape {part.shape}, but needs {shape}")
+            fields[name] = np.ascontiguousarray(part, dtype)
+        return fields
 
     def _result(self, name: str, value: Any) -> np.ndarray:
-        """`[n_envs, width]`, cast as SB3 casts it."""
+        """Cast as SB3 casts it."""
         blank = self._blank[name]
         array = np.asarray(value, blank.dtype)
         if array.size != blank.size:
             label = name.removeprefix("led_by/")
             raise ValueError(f"{label} has the shape {array.shape}, but needs {blank.shape}")
-        return array.reshape(blank.shape)
+        return array
 
-    def _starting(self, obs: Arrays) -> np.ndarray | None:
-        """bool `[n_envs]`: the envs in which `obs` begins an episode. None if there are none.
+    def _starting(self, obs: Arrays, last: Sequence[np.ndarray] | None) -> np.ndarray:
+        """bool `[n_envs]`: the envs in which `obs` begins an episode.
 
         SB3 does not say when it resets an env, so this compares bytes, which suits NaN as well.
         """
-        if self._newest is None:
+        if last is None:
             return np.ones(self.n_envs, bool)
-        starting = self._ended
-        for part, newest in zip(obs.values(), self._newest, strict=False):
-            if not newest.startswith(part.data):  # equality, without a copy
-                row = f"V{len(newest) // self.n_envs}"
-                starting = starting | (np.frombuffer(part.data, row) != np.frombuffer(newest, row))
-        return starting if np.count_nonzero(starting) else None
+        starting = np.zeros(self.n_envs, bool) if self._ended is None else self._ended
+        for name, newest in self._observed("next_obs", last).items():
+            row = f"V{newest.nbytes // self.n_envs}"
+            starting = starting | (np.frombuffer(obs[name], row) != np.frombuffer(newest, row))
+        return starting
 
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
@@ -253,7 +255,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return vars(self) | {"_sampler": None}
 
 
-def _parts(space: spaces.Space) -> dict[str, Any]:
+def _spaces(space: spaces.Space) -> dict[str, Any]:
     """The observation's spaces, by field."""
     if not isinstance(space, spaces.Dict):
         return {"obs": space}
@@ -265,6 +267,12 @@ def _parts(space: spaces.Space) -> dict[str, Any]:
 def _field_for(space: Any) -> Field:
     """Never an `Image`: SB3's policies take frames as bytes, and scale them themselves."""
     return Field(get_obs_shape(space), space.dtype)  # type: ignore[arg-type]
+
+
+def _identical(one: np.ndarray, other: np.ndarray) -> bool:
+    """In the order of memory, since frames come as transposed views."""
+    alike = one.strides == other.strides and one.dtype == other.dtype
+    return alike and one.ravel("K").tobytes() == other.ravel("K").tobytes()
 
 
 def _through(function: Any, values: torch.Tensor) -> torch.Tensor:

@@ -230,14 +230,14 @@ def test_reset_drops_everything():
 def test_an_interrupted_add_leaves_no_false_transition(monkeypatch):
     buffer = ReplayBuffer(9, STATE, ACTIONS)
     add(buffer, 0, 1)
-    write = buffer.buffer.add
+    write = buffer.buffer._storage.append
 
     def interrupted(*args, **options):
         write(*args, **options)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(buffer.buffer, "add", interrupted)
+        patch.setattr(buffer.buffer._storage, "append", interrupted)
         add(buffer, 5, 6)
     add(buffer, 1, 2)
     assert pairs(buffer) == {(0, 1), (1, 2)}

@@ -70,11 +70,11 @@ class Storage:
         cursors = self.ledger.cursors
         reachable = {name: ring for name, ring in self.rings.items() if not ring.staged}
         with device.lock, device:
-            self.writers = [Writer(device, cursors, reachable, self.ledger.numbers)]
+            self.writers = [Writer(device, cursors, reachable)]
         self._host: Ledger | None = None  # a copy of the cursors, for the rings that are staged
         if staged := {name: ring for name, ring in self.rings.items() if ring.staged}:
             self._host = host = Ledger(Device(), envs, rows, {}, self.ledger.origin, eras)
-            self.writers.append(Writer(host.device, host.cursors, staged, host.numbers))
+            self.writers.append(Writer(host.device, host.cursors, staged))
 
     def permit_change(self, frozen_too: bool = False) -> None:
         """Call this with the lock, before entering the device. It waits for a save to end."""

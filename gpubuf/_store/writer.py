@@ -17,12 +17,9 @@ MOST_BUCKETS = 1 << 24  # in the hash tables of one launch of the GPU's encoder
 class Writer:
     """Writes the rings that one device can reach. Its caller holds the lock."""
 
-    def __init__(
-        self, device: Device, cursors: Cursors, rings: Mapping[str, Ring], numbers: torch.Tensor
-    ) -> None:
+    def __init__(self, device: Device, cursors: Cursors, rings: Mapping[str, Ring]) -> None:
         self.device, self.cursors, self.rings = device, cursors, rings
         self.epoch = device.state(1, torch.int32)  # grows with each checkpoint
-        self._numbers = numbers  # of all envs
         self._written = [name for name in rings if name not in BOUNDARY_FLAGS]
         self._names = [*BOUNDARY_FLAGS, *self._written]
         self._no_finals = [None] * len(self._written)
@@ -60,8 +57,8 @@ class Writer:
     ) -> None:
         """See `Storage.append`."""
         lanes = self.cursors.envs if envs is None else len(envs)
-        envs = self._numbers if envs is None else envs
         if lanes > self._most_lanes:
+            envs = torch.arange(lanes, device=self.device.place) if envs is None else envs
             for start in range(0, lanes, self._most_lanes):
                 part = slice(start, start + self._most_lanes)
                 index = part if length is None else (slice(None), part)

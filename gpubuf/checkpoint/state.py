@@ -120,7 +120,7 @@ class Restoration:
         """Account for the live steps once more, which also writes their boundary flags anew."""
         storage, ledger, oldest = self.storage, self.storage.ledger, self._cursors["oldest"]
         flags = {name: ring for name, ring in storage.rings.items() if name in BOUNDARY_FLAGS}
-        accountant = Writer(storage.device, ledger.cursors, flags, ledger.numbers)
+        accountant = Writer(storage.device, ledger.cursors, flags)
         lengths = (self._cursors["head"] - oldest) // ledger.envs
         for steps, envs in rounds(lengths, min(1 << 20, 4096 * ledger.envs)):
             rows = oldest[envs] % ledger.capacity + steps * ledger.envs

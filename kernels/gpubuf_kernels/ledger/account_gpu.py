@@ -38,7 +38,8 @@ def account(at, call, work, lane, A: tl.constexpr, STEPS: tl.constexpr):
     size, lanes, length, capacity = call[SIZE], call[LANES], call[LENGTH], at[L.capacity]
     real = lane < lanes
     active = chosen(call[MASK], lane, real)
-    env = tl.load(ints(call[ENVS]) + lane, real, 0)
+    listed = real & (tl.zeros_like(lane) + call[ENVS] != 0)
+    env = tl.where(real & ~listed, lane, tl.load(ints(call[ENVS]) + lane, listed, 0))
     head = tl.load(at[L.head] + env, real, 0) + tl.cast(call[SKIP], tl.int64) * L.envs
     restarts = tl.zeros_like(lane) + call[SKIP] != 0
     oldest = tl.where(restarts, head, tl.load(at[L.oldest] + env, real, 0))

@@ -37,7 +37,7 @@ def _account_plainly(cursors, call, work):
     """One step for every lane, with no episodes. Thousands of envs need so short a loop."""
     size, lap = call[SIZE], 0
     for lane in range(size):
-        env = ints(call[ENVS])[lane]
+        env = ints(call[ENVS])[lane] if call[ENVS] else lane
         head, oldest = cursors.head[env], cursors.oldest[env]
         if not 0 <= head - lap < cursors.capacity:
             lap = head - head % cursors.capacity
@@ -60,7 +60,7 @@ def account(given, call, work, first, stop):
     for row in range(size):
         targets[row] = positions[row] = -1
     for lane in range(lanes):
-        env = ints(call[ENVS])[lane]
+        env = ints(call[ENVS])[lane] if call[ENVS] else lane
         head = cursors.head[env] + call[SKIP] * envs
         oldest = head if call[SKIP] else cursors.oldest[env]
         ints(array(work, size, HEADS))[lane], ints(array(work, size, FLOORS))[lane] = head, oldest

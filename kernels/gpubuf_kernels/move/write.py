@@ -9,10 +9,11 @@ from gpubuf_kernels.ledger.cursors import Cursors
 SIZE, LANES, LENGTH, SKIP, ENVS, MASK, FIRST, LAST, VALUES = range(9)
 """The words of `Append`.
 
-It adds LENGTH steps to each of LANES envs, whose int64 numbers lie at the address ENVS. MASK is
-the address of a bool for each, or 0. If SKIP is not 0, the envs first drop their steps and pass
-over that many. FIRST and LAST are the addresses of the flags `[LENGTH, LANES]`, or 0. Those of the
-VALUES follow, and then those of the final observations, where 0 stands for zeros.
+It adds LENGTH steps to each of LANES envs, whose int64 numbers lie at the address ENVS, or to the
+first so many if that is 0. MASK is the address of a bool for each, or 0. If SKIP is not 0, the envs
+first drop their steps and pass over that many. FIRST and LAST are the addresses of the flags
+`[LENGTH, LANES]`, or 0. Those of the VALUES follow, and then those of the final observations, where
+0 stands for zeros.
 
 SIZE counts the given rows: `LENGTH * LANES`, or twice as many if there are final observations.
 The envs' rings must hold all their new steps, except that a ring of one takes a step and a final.
