@@ -222,7 +222,7 @@ def test_final_needs_its_flag_and_is_checked_first():
 
 
 def test_stats_cover_the_live_steps_and_survive_an_offset(backend, monkeypatch):
-    monkeypatch.setattr("gpubuf._store.episodes.BLOCK_BYTES", 1 << 12)
+    monkeypatch.setattr("gpubuf._store.episodes.CACHED_BYTES", 1 << 12)
     values = 1e9 + np.random.default_rng(0).normal(size=(150, 2, 3)) * [1, 2, 3]
     buffer = Buffer({"x": Field((3,), torch.float64)}, 200, num_envs=2)
     with pytest.raises(NotReady):
@@ -231,6 +231,12 @@ def test_stats_cover_the_live_steps_and_survive_an_offset(backend, monkeypatch):
     mean, std = buffer.stats("x")
     np.testing.assert_allclose(mean.cpu(), values[50:].mean((0, 1)), rtol=1e-14)
     np.testing.assert_allclose(std.cpu(), values[50:].std((0, 1)), rtol=1e-6)
+
+
+def test_a_constant_has_no_deviation_at_all():
+    buffer = Buffer({"x": Field((), torch.float64)}, 999)
+    buffer.extend({"x": np.full(999, 0.1)}, env=0)
+    assert [value.item() for value in buffer.stats("x")] == [0.1, 0]
 
 
 def test_a_buffer_that_cannot_fit_says_why():

@@ -1,6 +1,8 @@
 """The table of episodes, and statistics over their steps. The caller holds the lock."""
 
 from collections.abc import Iterator
+from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,8 @@ from gpubuf._store.ledger import Ledger, spans
 from gpubuf._store.storage import BLOCK_BYTES, Storage
 from gpubuf.errors import NotReady
 from gpubuf.fields import is_result
+
+CACHED_BYTES = 8 << 20  # of a block that the CPU goes over several times
 
 
 class Episodes(NamedTuple):
@@ -35,9 +39,8 @@ def episodes_of(storage: Storage) -> Episodes:
     firsts, ends = bounds[spans(rows, counts, ledger.envs) % ledger.capacity].unbind(1)
     env = ends % ledger.envs
     firsts = firsts.clamp_min(ledger.oldest[env])
-    return Episodes(
-        firsts, (ends - firsts) // ledger.envs, (ends < ledger.head[env]) | ledger.closed[env]
-    )
+    closed = (ends < ledger.head[env]) | ledger.closed[env]
+    return Episodes(firsts, (ends - firsts) // ledger.envs, closed)
 
 
 def subset_steps(storage: Storage, subset: Any) -> torch.Tensor:
@@ -75,30 +78,34 @@ def _survivors(ledger: Ledger, public: torch.Tensor) -> torch.Tensor:
     return torch.where(eaten & (ledger.public(ids) == public), oldest, -1)
 
 
-def _blocks(
-    storage: Storage, key: str, episodes: Episodes
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """A field's values `[n, ...]` in these episodes, and the row of each one's episode."""
-    size = max(1, BLOCK_BYTES // 8 // max(storage.fields[key].nbytes, 4))
+def _pieces(storage: Storage, key: str, episodes: Episodes) -> Iterator[tuple[int, Episodes]]:
+    """Cut episodes into blocks. Each comes with the row of the first episode that it is part of."""
     through = episodes.lengths.cumsum(0)
-    total = int(episodes.lengths.sum())
-    for start in range(0, total, size):
-        step = torch.arange(start, min(start + size, total), device=through.device)
-        row = torch.searchsorted(through, step, right=True)
-        ids = (
-            episodes.firsts[row]
-            + (step - through[row] + episodes.lengths[row]) * storage.ledger.envs
-        )
-        yield storage.read([key], ids)[0], row
+    block = CACHED_BYTES if storage.device.on_host else BLOCK_BYTES
+    size = max(1, block // 8 // prod(storage.fields[key].shape))
+    edges = torch.arange(0, int(episodes.lengths.sum()) + size, size, device=through.device)
+    for number, (low, high) in enumerate(pairwise(torch.searchsorted(through, edges).tolist())):
+        firsts, lengths, closed = episodes.rows(slice(low, high + 1))
+        before = through[low : high + 1] - lengths - number * size  # from the block's first step
+        begin, end = (-before).clamp_min(0), lengths.clamp_max(size - before)
+        yield low, Episodes(firsts + begin * storage.ledger.envs, end - begin, closed)
+
+
+def _values(storage: Storage, key: str, piece: Episodes) -> torch.Tensor:
+    """A new tensor `[steps, values in a step]`."""
+    ids = spans(piece.firsts, piece.lengths, storage.ledger.envs)
+    return storage.read([key], ids)[0].reshape(len(ids), -1)
 
 
 def returns_of(storage: Storage, episodes: Episodes) -> torch.Tensor:
     """float64 `[N, *shape]`: the sums of the live rewards."""
-    shape = len(episodes.firsts), *storage.fields["reward"].shape
-    sums = torch.zeros(shape, dtype=torch.float64, device=storage.device.place)
-    for rewards, rows in _blocks(storage, "reward", episodes):
-        sums.index_add_(0, rows, rewards.double())
-    return sums
+    shape = storage.fields["reward"].shape
+    sums = episodes.firsts.new_zeros((len(episodes.firsts), prod(shape)), dtype=torch.float64)
+    for row, piece in _pieces(storage, "reward", episodes):
+        rewards = _values(storage, "reward", piece).double()
+        found = torch.segment_reduce(rewards, "sum", lengths=piece.lengths)
+        sums[row : row + len(found)] += found
+    return sums.reshape(-1, *shape)
 
 
 def _counted(storage: Storage, key: str, subset: Any) -> Episodes:
@@ -109,9 +116,8 @@ def _counted(storage: Storage, key: str, subset: Any) -> Episodes:
         episodes = episodes.rows(torch.isin(ledger.episode_rows(episodes.firsts), chosen))
     if is_result(key) and len(episodes.firsts):
         last, filler = episodes.firsts + (episodes.lengths - 1) * ledger.envs, episodes.closed
-        for values in storage.read(
-            [n for n in storage.fields if is_result(n) and n != "discount"], last
-        ):
+        results = [name for name in storage.fields if is_result(name) and name != "discount"]
+        for values in storage.read(results, last):
             filler = filler & ~values.reshape(len(last), -1).bool().any(1)
         episodes = episodes._replace(lengths=episodes.lengths - filler.long())
     if not episodes.lengths.sum():
@@ -121,24 +127,24 @@ def _counted(storage: Storage, key: str, subset: Any) -> Episodes:
 
 def moments(storage: Storage, key: str, subset: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The float64 mean and population standard deviation."""
-    count, mean = (
-        0,
-        torch.zeros(storage.fields[key].shape, dtype=torch.float64, device=storage.device.place),
-    )
-    squares = mean
-    for block, _ in _blocks(storage, key, _counted(storage, key, subset)):
+    shape, count = storage.fields[key].shape, 0
+    mean = squares = torch.zeros(prod(shape), dtype=torch.float64, device=storage.device.place)
+    for _, piece in _pieces(storage, key, _counted(storage, key, subset)):
         # Merging blocks by their means keeps a large offset from cancelling the spread.
-        variance, average = torch.var_mean(block.double(), 0, correction=0)
-        share, shift = len(block) / (count + len(block)), average - mean
-        squares = squares + variance * len(block) + shift.square() * (count * share)
-        mean, count = mean + shift * share, count + len(block)
-    return mean, (squares / count).sqrt()
+        values = _values(storage, key, piece).double()
+        ones = values.new_ones(len(values))  # a product sums narrow rows faster than `sum` does
+        first = values[0].nan_to_num(0, 0, 0)  # measured from here, a constant is exactly 0
+        average = ones @ values.sub_(first) / len(values)
+        share, shift = len(values) / (count + len(values)), first + average - mean
+        squares = squares + ones @ values.sub_(average).square_() + shift.square() * (count * share)
+        mean, count = mean + shift * share, count + len(values)
+    return mean.reshape(shape), (squares / count).sqrt().reshape(shape)
 
 
 def quantiles(storage: Storage, key: str, levels: list[float], subset: Any) -> torch.Tensor:
     """float64 `[len(levels), *shape]`, interpolated. Only levels inside need all values at once."""
     episodes, field = _counted(storage, key, subset), storage.fields[key]
-    blocks = (block.reshape(len(block), -1) for block, _ in _blocks(storage, key, episodes))
+    blocks = (_values(storage, key, piece) for _, piece in _pieces(storage, key, episodes))
     if set(levels) <= {0, 1}:
         values = next(blocks).double()
         for block in blocks:
@@ -146,9 +152,7 @@ def quantiles(storage: Storage, key: str, levels: list[float], subset: Any) -> t
         ends = values.aminmax(dim=0)
         return torch.stack([ends[int(level)] for level in levels]).reshape(-1, *field.shape)
     count, done = int(episodes.lengths.sum()), 0
-    values = (
-        storage.device.empty(count * field.nbytes, torch.uint8).view(field.dtype).view(count, -1)
-    )
+    values = storage.device.empty(count * prod(field.shape), field.dtype).view(count, -1)
     for block in blocks:
         values[done : (done := done + len(block))] = block
     ranks = values.new_tensor(levels, dtype=torch.float64) * (count - 1)

@@ -68,7 +68,7 @@ def test_statistics_leave_out_the_filler_of_final_observations(backend):
 
 
 def test_quantiles_of_many_blocks(monkeypatch):
-    monkeypatch.setattr("gpubuf._store.episodes.BLOCK_BYTES", 1 << 10)
+    monkeypatch.setattr("gpubuf._store.episodes.CACHED_BYTES", 1 << 10)
     frames = np.random.default_rng(0).integers(256, size=(70, 2, 3, 3), dtype=np.uint8)
     buffer = Buffer({"obs": Image((2, 3, 3))}, 70)
     buffer.extend({"obs": frames}, env=0)
