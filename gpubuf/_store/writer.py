@@ -9,7 +9,7 @@ from gpubuf._store.device import Array, Device, Launch
 from gpubuf._store.rings import Ring
 from gpubuf.fields import BOUNDARY_FLAGS
 from gpubuf_kernels.ledger.cursors import Cursors
-from gpubuf_kernels.move.write import STAGED, VALUES, Append, Overwrite, Stamps
+from gpubuf_kernels.move.write import STAGED, VALUES, Append, Overwrite
 
 MOST_BUCKETS = 1 << 24  # in the hash tables of one launch of the GPU's encoder
 
@@ -83,10 +83,11 @@ class Writer:
             for ring in rings:
                 if ring.stamps is None:
                     ring.stamps = self.device.state(self.cursors.capacity, torch.int32)
-            writes = tuple(ring.write(word, word) for word, ring in enumerate(rings, 2))
-            stamps = tuple(Stamps(ring.stamps) for ring in rings)  # type: ignore[arg-type]
-            self._overwrites[names] = self.device.prepare(
-                Overwrite(self.cursors, self.epoch, writes, stamps)
+            writes = tuple(
+                ring.write(word, word)._replace(stamps=ring.stamps)
+                for word, ring in enumerate(rings, 2)
             )
+            struct = Overwrite(self.cursors, self.epoch, writes)
+            self._overwrites[names] = self.device.prepare(struct)
         widths = [8, *(ring.field.nbytes for ring in rings)]
         self.device.run(self._overwrites[names], (count,), [ids, *map(values.get, names)], widths)

@@ -36,11 +36,8 @@ def group_at(archive, env, key):
     """The address of a group's first unit, the bytes from there to the ring's end, and its size."""
     g = archive.geometry
     start = key % g.units
-    return (
-        address_of(archive.data) + (env * g.units + start) * g.unit,
-        (g.units - start) * g.unit,
-        g.units * g.unit,
-    )
+    first = address_of(archive.data) + (env * g.units + start) * g.unit
+    return first, (g.units - start) * g.unit, g.units * g.unit
 
 
 @helper
@@ -83,9 +80,8 @@ def decode_blocks(archive, id, target):
             _place(target, g, block, byte_of(group, (offset * raw + block) * g.unit))
     else:
         for block in range(g.blocks):
-            _place(
-                target, g, block, byte_of(group, word_of(group, g, 0, g.header + block) * g.unit)
-            )
+            pointer = word_of(group, g, 0, g.header + block)
+            _place(target, g, block, byte_of(group, pointer * g.unit))
     word = g.header
     for entry in range(0, g.header if depth and not raw else 0, 2):
         changed = word_of(group, g, offset, entry)
@@ -104,8 +100,7 @@ def decode(archive, id, room):
     decode_blocks(archive, id, room)
     if g.pixels % BLOCK:
         for channel in range(1, g.channels):
-            for pixel in range(g.pixels):
-                copy(
-                    room + channel * g.pixels + pixel, room + channel * g.blocks * BLOCK + pixel, 1
-                )
+            target, source = room + channel * g.pixels, room + channel * g.blocks * BLOCK
+            for pixel in range(g.pixels):  # one by one, since they overlap
+                copy(target + pixel, source + pixel, 1)
     return room

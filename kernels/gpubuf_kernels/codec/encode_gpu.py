@@ -55,12 +55,13 @@ def encode(at, call, work, turn, before, A: tl.constexpr, W: tl.constexpr):
     G: tl.constexpr = W.archive.geometry
     data, cursor, oldest = at[W.archive.data], at[W.archive.cursor], at[A.cursors.oldest]
     size, lanes = tl.cast(call[SIZE], tl.int64), tl.cast(call[LANES], tl.int64)
-    length, frames = size // lanes, array(work, size, W.staged, tl.uint8)
+    length = size // lanes
+    given = (work, size, length, array(work, size, W.staged, tl.uint8))
     if G.period == 0:
         after = before + size
         if (turn >= before) & (turn < after):
             wait_for(at, before)
-            _copy_plain(data, cursor, oldest, work, size, frames, turn - before, length, G)
+            _copy_plain(data, cursor, oldest, given, turn - before, G)
     else:
         index, groups = at[W.archive.entries], (length + 2 * G.period - 2) // G.period
         records = array(work, size, A.work)
@@ -78,49 +79,30 @@ def encode(at, call, work, turn, before, A: tl.constexpr, W: tl.constexpr):
             tl.store(firsts + bucket, 2**31 - 1, bucket < lanes * groups << G.hash_bits)
         if (turn >= entering) & (turn < matching):
             wait_for(at, entering)
-            _enter(
-                data, index, cursor, work, size, frames, firsts, turn - entering, groups, length, G
-            )
+            _enter(data, index, cursor, given, firsts, groups, turn - entering, G)
         if (turn >= matching) & (turn < placing):
             wait_for(at, matching)
-            _match(
-                data,
-                index,
-                work,
-                size,
-                frames,
-                firsts,
-                sources,
-                ranks,
-                records,
-                turn - matching,
-                groups,
-                length,
-                G,
-            )
+            _match(data, index, given, firsts, groups, sources, ranks, records, turn - matching, G)
         if (turn >= placing) & (turn < writing):
             wait_for(at, placing)
-            _place(index, cursor, oldest, work, size, records, turn - placing, length, G)
+            _place(index, cursor, oldest, given, records, turn - placing, G)
         if (turn >= writing) & (turn < after):
             wait_for(at, writing)
-            _write(
-                data, cursor, work, size, frames, sources, ranks, records, turn - writing, length, G
-            )
+            _write(data, cursor, given, sources, ranks, records, turn - writing, G)
     return after
 
 
 @triton.jit
 def _lane(work, size, lane):
     """An env's head and oldest id before the call, and how many steps it gains."""
-    head, floor = (
-        tl.load(array(work, size, HEADS) + lane),
-        tl.load(array(work, size, FLOORS) + lane),
-    )
+    head = tl.load(array(work, size, HEADS) + lane)
+    floor = tl.load(array(work, size, FLOORS) + lane)
     return head, floor, tl.load(array(work, size, COUNTS) + lane)
 
 
 @triton.jit
-def _copy_plain(data, cursor, oldest, work, size, frames, step, length, G: tl.constexpr):
+def _copy_plain(data, cursor, oldest, given, step, G: tl.constexpr):
+    work, size, length, frames = given
     t = step % length
     head, _, count = _lane(work, size, step // length)
     if (t < count) & (t >= count - G.units):
@@ -129,18 +111,16 @@ def _copy_plain(data, cursor, oldest, work, size, frames, step, length, G: tl.co
         unit = data + ring_row(env, number % G.units, 0, G) * G.unit
         for first in range(0, G.unit, TILE):
             byte = first + tl.arange(0, TILE)
-            tl.store(
-                unit + byte, tl.load(frames + step * G.unit + byte, byte < G.unit), byte < G.unit
-            )
+            values = tl.load(frames + step * G.unit + byte, byte < G.unit)
+            tl.store(unit + byte, values, byte < G.unit)
         if t == count - 1:
             tl.store(cursor + env, number + 1)
             tl.atomic_max(oldest + env, id - (G.slots - 1) * G.envs)
 
 
 @triton.jit
-def _enter(
-    data, index, cursor, work, size, frames, firsts, program, groups, length, G: tl.constexpr
-):
+def _enter(data, index, cursor, given, firsts, groups, program, G: tl.constexpr):
+    work, size, length, frames = given
     # Negative steps are those already stored in the open group.
     lane = program // (G.period - 1 + length)
     t = program % (G.period - 1 + length) - (G.period - 1)
@@ -173,22 +153,9 @@ def _enter_literals(data, index, cursor, id, newest, buckets, G: tl.constexpr):
 
 
 @triton.jit
-def _match(
-    data,
-    index,
-    work,
-    size,
-    frames,
-    firsts,
-    sources,
-    ranks,
-    records,
-    step,
-    groups,
-    length,
-    G: tl.constexpr,
-):
+def _match(data, index, given, firsts, groups, sources, ranks, records, step, G: tl.constexpr):
     """Sets `sources` to an ordinal, or -1 if unchanged, and `ranks` to the literals before."""
+    work, size, length, frames = given
     lane, t = step // length, step % length
     head, floor, count = _lane(work, size, lane)
     if t >= count:
@@ -209,24 +176,20 @@ def _match(
             changed = inside & ~equal(own, stored_blocks(data, rows, inside, G), inside)
         else:
             after_key = inside & (ordinal >= G.blocks)
-            changed = inside & ~equal(
-                own, given_blocks(frames, step - depth, block, after_key, G), after_key
-            )
+            key_blocks = given_blocks(frames, step - depth, block, after_key, G)
+            changed = inside & ~equal(own, key_blocks, after_key)
 
         source = tl.load(buckets + bucket_of(own, G), changed, 0)
         earlier, stored = changed & (source < ordinal), source < (depth - t) * G.blocks
         rows = ring_row(head % G.envs, key % G.units, source, G)
         found = equal(own, stored_blocks(data, rows, earlier & stored, G), earlier & stored)
-        added = given_blocks(
-            frames, step - depth + source // G.blocks, source % G.blocks, earlier & ~stored, G
-        )
-        found |= equal(own, added, earlier & ~stored)
+        owner, new = step - depth + source // G.blocks, earlier & ~stored
+        found |= equal(own, given_blocks(frames, owner, source % G.blocks, new, G), new)
         literal = (changed & ~found).to(tl.int32)
         source = tl.where(changed, tl.where(found, source, ordinal), -1)
         tl.store(sources + step * G.blocks + block, source, inside)
-        tl.store(
-            ranks + step * G.blocks + block, literals + tl.cumsum(literal, 0) - literal, inside
-        )
+        rank = literals + tl.cumsum(literal, 0) - literal
+        tl.store(ranks + step * G.blocks + block, rank, inside)
         changes += tl.sum(changed.to(tl.int32))
         literals += tl.sum(literal)
 
@@ -239,7 +202,8 @@ def _match(
 
 
 @triton.jit
-def _place(index, cursor, oldest, work, size, records, lane, length, G: tl.constexpr):
+def _place(index, cursor, oldest, given, records, lane, G: tl.constexpr):
+    work, size, length, _ = given
     id, _, count = _lane(work, size, lane)
     if count == 0:
         return
@@ -285,9 +249,8 @@ def _place(index, cursor, oldest, work, size, records, lane, length, G: tl.const
 
 
 @triton.jit
-def _write(
-    data, cursor, work, size, frames, sources, ranks, records, step, length, G: tl.constexpr
-):
+def _write(data, cursor, given, sources, ranks, records, step, G: tl.constexpr):
+    work, size, length, frames = given
     t = step % length
     head, _, count = _lane(work, size, step // length)
     if t >= count:

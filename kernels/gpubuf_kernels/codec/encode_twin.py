@@ -82,33 +82,37 @@ def _put_word(g, group, offset, word, value):
 
 
 @helper
+def _columns(g, changes):
+    return ints(changes), ints(changes + 8 * g.blocks), ints(changes + 16 * g.blocks)
+
+
+@helper
 def _match(g, frame, key_frame, depth, buckets, group, changes):
     """Find the changed blocks and their sources. Returns their count, and how many are new."""
-    blocks, sources, entered = changes, changes + 8 * g.blocks, changes + 16 * g.blocks
+    blocks, sources, entered = _columns(g, changes)
     for block in range(g.blocks):
-        ints(sources)[block] = not depth
+        sources[block] = not depth
     for channel in range(0, g.channels * g.blocks, g.blocks):
         for block in range(g.blocks):
-            ints(sources)[block] |= ints(frame)[channel + block] ^ ints(key_frame)[channel + block]
+            sources[block] |= ints(frame)[channel + block] ^ ints(key_frame)[channel + block]
     count = literals = 0
     for block in range(g.blocks):
-        ints(blocks)[count] = block
-        count += ints(sources)[block] != 0
+        blocks[count] = block
+        count += sources[block] != 0
     for change in range(count):
-        ints(entered)[change] = bucket = _bucket(g, frame + ints(blocks)[change] * BLOCK, g.blocks)
+        entered[change] = bucket = _bucket(g, frame + blocks[change] * BLOCK, g.blocks)
         prefetch(address_of(buckets) + 4 * bucket)
     for change in range(count):
-        runs, bucket = frame + ints(blocks)[change] * BLOCK, ints(entered)[change]
+        runs, bucket = frame + blocks[change] * BLOCK, entered[change]
         source = np.int64(np.int32(buckets[bucket]))
         if source >= 0:
             found = _equal(g, runs, byte_of(group, source * g.unit), 1)
         else:
-            found = source != EMPTY and _equal(
-                g, runs, frame + ints(blocks)[EMPTY - 1 - source] * BLOCK, g.blocks
-            )
+            earlier = frame + blocks[max(EMPTY - 1 - source, 0)] * BLOCK
+            found = source != EMPTY and _equal(g, runs, earlier, g.blocks)
         if source == EMPTY:
             buckets[bucket] = EMPTY - 1 - change
-        ints(sources)[change] = source if found else EMPTY - 1 - change
+        sources[change] = source if found else EMPTY - 1 - change
         literals += not found
     return count, literals
 
@@ -123,11 +127,7 @@ def _put_block(g, group, pointer, runs):
 @helper
 def _write_record(g, frame, buckets, group, offset, changes, count, table):
     """A table of 0 units makes it raw."""
-    blocks, sources, entered = (
-        ints(changes),
-        ints(changes + 8 * g.blocks),
-        ints(changes + 16 * g.blocks),
-    )
+    blocks, sources, entered = _columns(g, changes)
     for block in range(0 if table else g.blocks):
         _put_block(g, group, offset + block, frame + block * BLOCK)
     literal = offset + table
@@ -229,9 +229,5 @@ def encoder(cursors: Cursors, write: Write) -> tuple[Any, ...]:
 
     buckets = zeros(seats, 1 << g.hash_bits >> 1)
     frames = zeros(seats, g.channels, g.blocks), zeros(g.channels, g.blocks)
-    return (
-        _encode_lanes,
-        cursors,
-        write,
-        _Memo(seats, zeros(seats), buckets, *frames, zeros(3, g.blocks)),
-    )
+    memo = _Memo(seats, zeros(seats), buckets, *frames, zeros(3, g.blocks))
+    return _encode_lanes, cursors, write, memo

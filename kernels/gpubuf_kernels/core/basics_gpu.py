@@ -29,9 +29,21 @@ def ints(address):
 
 
 @triton.jit
-def array(scratch, rows, OFFSET: tl.constexpr, dtype: tl.constexpr = tl.int64):
-    """The array that lies OFFSET bytes for each row into scratch memory."""
-    return pointer(scratch + (tl.cast(rows, tl.int64) + 15) // 16 * 16 * OFFSET, dtype)
+def array(memory, rows, PLACE: tl.constexpr, dtype: tl.constexpr = tl.int64):
+    """The array that lies PLACE bytes for each row into some memory."""
+    return pointer(memory + (tl.cast(rows, tl.int64) + 15) // 16 * 16 * PLACE, dtype)
+
+
+@triton.jit
+def scratch(call, PLACE: tl.constexpr, dtype: tl.constexpr = tl.int64):
+    """An array that the plan leaves for the gather. Both have the rows and its memory as words."""
+    return array(call[1], call[0], PLACE, dtype)
+
+
+@triton.jit
+def is_given(address, mask):
+    """The mask, or all false for the address 0."""
+    return mask & (tl.zeros(mask.shape, tl.int64) + address != 0)
 
 
 @triton.jit
@@ -121,6 +133,11 @@ def numbers(address, index, mask, other, N: tl.constexpr):
     if N.dtype.is_floating() and N.dtype.primitive_bitwidth < 32:
         found = found.to(tl.float32)
     return tl.where(mask, found.to(tl.float64), other)
+
+
+@triton.jit
+def power(base, exponent):
+    return tl.exp(exponent * tl.log(base))
 
 
 @triton.jit

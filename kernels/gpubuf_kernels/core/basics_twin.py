@@ -17,10 +17,8 @@ from numba.extending import intrinsic
 from gpubuf_kernels.core.structs import GOLDEN, KEY, MIX_1, MIX_2, RANDOM_BITS, USED
 from gpubuf_kernels.dtypes import NUMPY_DTYPES
 
-_UNWRAPPED: dict[str, Any] = {
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}  # for a quick compile
+# Without wrappers, they compile sooner.
+_UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 helper = numba.njit(error_model="numpy", forceinline=True, **_UNWRAPPED)
 """For the functions that twins call."""
 
@@ -113,9 +111,14 @@ def trailing_zeros(builder, bits):
 
 
 @helper
-def array(scratch, rows, offset):
-    """The address of the array that lies `offset` bytes for each row into scratch memory."""
-    return scratch + ((rows + 15) & -16) * offset
+def array(memory, rows, place):
+    """The address of the array that lies `place` bytes for each row into some memory."""
+    return memory + ((rows + 15) & -16) * place
+
+
+@helper
+def scratch(call, place):
+    return array(call[1], call[0], place)
 
 
 @helper
@@ -198,9 +201,9 @@ def set_flag(flag, row, truth):
             flag.ring[row * flag.width + byte] = flag.one >> 8 * byte if truth else 0
 
 
-FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, INT64, UINT64 = (
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, INT64 = (
     DTYPES.index(getattr(torch, name))
-    for name in ("float16", "bfloat16", "float32", "float64", "int8", "int64", "uint64")
+    for name in ("float16", "bfloat16", "float32", "float64", "int8", "int64")
 )
 WIDTHS = np.array([dtype.itemsize for dtype in DTYPES])
 

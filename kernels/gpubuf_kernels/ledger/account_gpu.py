@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpubuf_kernels.core.basics_gpu import array, ints, is_set, set_flag
+from gpubuf_kernels.core.basics_gpu import array, ints, is_given, is_set, set_flag
 from gpubuf_kernels.ledger.cursors_gpu import chosen, show_boundary
 from gpubuf_kernels.move import write
 
@@ -13,7 +13,7 @@ TARGETS, POSITIONS, HEADS, FLOORS, COUNTS = map(tl.constexpr, range(0, write.STA
 
 @triton.jit
 def _given(address, row, mask, F: tl.constexpr):
-    return is_set(address, row, mask & (tl.zeros_like(row) + address != 0), F)
+    return is_set(address, row, is_given(address, mask), F)
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def account(at, call, work, lane, A: tl.constexpr, STEPS: tl.constexpr):
     size, lanes, length, capacity = call[SIZE], call[LANES], call[LENGTH], at[L.capacity]
     real = lane < lanes
     active = chosen(call[MASK], lane, real)
-    listed = real & (tl.zeros_like(lane) + call[ENVS] != 0)
+    listed = is_given(call[ENVS], real)
     env = tl.where(real & ~listed, lane, tl.load(ints(call[ENVS]) + lane, listed, 0))
     head = tl.load(at[L.head] + env, real, 0) + tl.cast(call[SKIP], tl.int64) * L.envs
     restarts = tl.zeros_like(lane) + call[SKIP] != 0
@@ -62,9 +62,8 @@ def account(at, call, work, lane, A: tl.constexpr, STEPS: tl.constexpr):
         target, final_target = ids % capacity, (ids + L.envs) % capacity
         kept = inside & ~(doubled & (final_target == target))
         if L.bounds is not None:
-            opens = _given(call[FIRST], row, inside, A.first) | (
-                inside & (time == 0) & closed[:, None]
-            )
+            opens = inside & (time == 0) & closed[:, None]
+            opens |= _given(call[FIRST], row, inside, A.first)
             opens |= _given(call[LAST], row - lanes, inside & (time > 0), A.last)
             ends = last | _given(call[FIRST], row + lanes, inside & (time + 1 < length), A.first)
             number = (episode[:, None] + _running(opens) * L.envs) % capacity

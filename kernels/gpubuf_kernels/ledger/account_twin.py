@@ -80,9 +80,7 @@ def account(given, call, work, first, stop):
                 cursors.episode[env] += envs
                 number = cursors.episode[env] % capacity
                 cursors.bounds[2 * number] = head
-            for later in range(
-                finals and closed, -1, -1
-            ):  # the step, and then its final observation
+            for later in range(finals and closed, -1, -1):  # the step, then its final observation
                 targets[row] = -1 if later and capacity == envs else target
                 positions[row] = lane * each + count
                 head, count = head + envs, count + 1

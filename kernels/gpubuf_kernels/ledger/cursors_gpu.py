@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpubuf_kernels.core.basics_gpu import ints, is_set, items, pointer, set_flag
+from gpubuf_kernels.core.basics_gpu import ints, is_given, is_set, items, pointer, set_flag
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.ledger.cursors import Close, Translate
 
@@ -86,8 +86,7 @@ def show_boundary(at, env, mask, L: tl.constexpr):
 @triton.jit
 def chosen(mask, index, present):
     """Where a mask is true. The address 0 stands for one that is true everywhere."""
-    given = present & (tl.zeros_like(index) + mask != 0)
-    return present & (tl.load(pointer(mask, tl.int8) + index, given, 1) != 0)
+    return present & (tl.load(pointer(mask, tl.int8) + index, is_given(mask, present), 1) != 0)
 
 
 @triton.jit

@@ -8,7 +8,14 @@ import triton.language as tl
 from gpubuf_kernels.core.basics_gpu import exact, finish, ints, is_set, items, take_turn, wait_for
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import power_of_two
-from gpubuf_kernels.ledger.cursors_gpu import BLOCK, by_blocks, episode_at, last_action, live
+from gpubuf_kernels.ledger.cursors_gpu import (
+    BLOCK,
+    by_blocks,
+    episode_at,
+    last_action,
+    live,
+    public,
+)
 from gpubuf_kernels.ledger.queue import Locate, Queue
 
 MOST_PROGRAMS = 1024  # enough to fill a GPU
@@ -33,6 +40,13 @@ def start_of(at, ticket, mask, Q: tl.constexpr):
     if Q.ids is not None:
         ticket = tl.load(at[Q.ids] + ticket % at[Q.cursors.capacity], mask, 0)
     return ticket
+
+
+@triton.jit
+def deliver(at, call, row, ticket, Q: tl.constexpr):
+    """How a selector's draw ends: the tickets' public ids go to the address in its second word."""
+    ids = public(at, start_of(at, ticket, row >= 0, Q), Q.cursors)
+    tl.store(ints(call[1]) + row, ids, row < call[0])
 
 
 @triton.jit
@@ -139,9 +153,8 @@ def _logsumexp(terms):
 
 
 @triton.jit
-def _terms(at, ids, valid, Q: tl.constexpr):
-    steps = (ids - at[Q.cursors.origin]) // Q.cursors.envs
-    return tl.where(valid, steps.to(tl.float64) * exact(Q.rule.rate), exact(NO_MASS))
+def exponent_of(at, ids, Q: tl.constexpr):
+    return ((ids - at[Q.cursors.origin]) // Q.cursors.envs).to(tl.float64) * exact(Q.rule.rate)
 
 
 @triton.jit
@@ -161,10 +174,8 @@ def _count(at, work, env, part, parts, C: tl.constexpr):
     begin = tl.where(low < decided, tl.load(at[Q.tickets] + low % capacity), end)
     if Q.rule.acts > 0:
         # The newest step may since have turned out to be a final observation.
-        newest = decided - ENVS
-        withdrawn = (low < decided) & (
-            tl.load(at[Q.tickets] + newest % capacity, low < decided) < end
-        )
+        newest, judged = decided - ENVS, low < decided
+        withdrawn = judged & (tl.load(at[Q.tickets] + newest % capacity, judged) < end)
         withdrawn &= ~_valid(at, newest, withdrawn, C)
         end = tl.where(withdrawn, end - ENVS, end)
     low = tl.maximum(low, decided)
@@ -186,7 +197,8 @@ def _count(at, work, env, part, parts, C: tl.constexpr):
         valid = _valid(at, ids, ids < high[:, None], C)
         found += tl.sum(valid.to(tl.int64), 1)
         if Q.mass is not None:
-            mass = _logaddexp(mass, _logsumexp(_terms(at, ids, valid, Q)))
+            terms = tl.where(valid, exponent_of(at, ids, Q), exact(NO_MASS))
+            mass = _logaddexp(mass, _logsumexp(terms))
         low += C.steps * ENVS
     tl.store(work + (2 * part + PARTS) * ENVS + env, found, real)
     tl.store(work + (2 * part + 1 + PARTS) * ENVS + env, mass.to(tl.int64, bitcast=True), real)
@@ -220,7 +232,7 @@ def _number(at, work, env, part, parts, C: tl.constexpr):
         tl.store(at[Q.tickets] + ids % capacity, ticket, ids < high[:, None])
         tl.store(at[Q.ids] + ticket % capacity, ids, valid)
         if Q.mass is not None:
-            terms = _terms(at, ids, valid, Q)
+            terms = tl.where(valid, exponent_of(at, ids, Q), exact(NO_MASS))
             sums = _logaddexp(tl.associative_scan(terms, 1, _logaddexp), mass[:, None])
             tl.store(at[Q.mass] + ticket % capacity, sums, valid)
             mass = tl.max(sums, 1)

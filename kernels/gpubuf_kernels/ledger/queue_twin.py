@@ -1,6 +1,6 @@
 """The twins of `queue_gpu`."""
 
-import math
+import numpy as np
 
 from gpubuf_kernels.core.basics_twin import address_of, helper, ints, is_set
 from gpubuf_kernels.core.launch_twin import Program
@@ -76,9 +76,8 @@ def _valid(queue, id, row):
         return False
     if address_of(cursors.bounds):
         first, last = episode_at(cursors, row)
-        if id + (rule.span - 1) * envs > last and not (
-            rule.ends and is_set(cursors.terminated, row)
-        ):
+        fits = id + (rule.span - 1) * envs <= last
+        if not (fits or (rule.ends and is_set(cursors.terminated, row))):
             return False
         if id - rule.lead * envs < first or (rule.firsts_only and id != first):
             return False
@@ -89,6 +88,11 @@ def _valid(queue, id, row):
         if rule.anchored:
             anchor = first
     return not rule.period or (id - anchor) // envs % rule.period < rule.stride
+
+
+@helper
+def exponent_of(queue, id):
+    return (id - queue.cursors.origin) // queue.cursors.envs * queue.rule.rate
 
 
 def _catch_up(given, call, work, first, stop):
@@ -111,13 +115,8 @@ def _catch_up(given, call, work, first, stop):
             if _valid(queue, id, row):
                 queue.ids[end % capacity] = id
                 if rule.rate:
-                    term, sum = (
-                        (id - cursors.origin) // envs * rule.rate,
-                        queue.mass[(end - envs) % capacity],
-                    )
-                    queue.mass[end % capacity] = max(term, sum) + math.log1p(
-                        math.exp(-abs(term - sum))
-                    )
+                    before = queue.mass[(end - envs) % capacity]
+                    queue.mass[end % capacity] = np.logaddexp(exponent_of(queue, id), before)
                 end += envs
             id += envs
         queue.decided[env], queue.end[env] = id, end

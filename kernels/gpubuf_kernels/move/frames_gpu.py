@@ -7,12 +7,10 @@ import triton
 import triton.language as tl
 
 from gpubuf_kernels.codec.decode_gpu import BLOCK, block_rows, ring_row
-from gpubuf_kernels.core.basics_gpu import array, exact, pointer
-from gpubuf_kernels.move import gather
+from gpubuf_kernels.core.basics_gpu import exact, pointer, scratch
 from gpubuf_kernels.move.tiles_gpu import load_word, transposed
 from gpubuf_kernels.plan import plan
 
-ROWS, SCRATCH = tl.constexpr(gather.ROWS), tl.constexpr(gather.SCRATCH)
 SKIPPED = tl.constexpr(plan.SKIPPED)
 
 
@@ -24,7 +22,7 @@ def _corner(call, step, present, R: tl.constexpr):
         top, left = (F.height - F.out_height) // 2, (F.width - F.out_width) // 2
     else:
         number = step // (R.steps // F.corner_count)
-        bits = tl.load(array(call[SCRATCH], call[ROWS], F.corners) + number, present, 0)
+        bits = tl.load(scratch(call, F.corners) + number, present, 0)
         top = ((bits >> 26) * (F.height - F.out_height + 2 * F.margin + 1) >> 27).to(tl.int32)
         left = ((bits & 0x3FFFFFF) * (F.width - F.out_width + 2 * F.margin + 1) >> 26).to(tl.int32)
         top, left = top - F.margin, left - F.margin
@@ -59,7 +57,7 @@ def _planes(at, call, source, entry, present, column, J: tl.constexpr):
     R: tl.constexpr = J.read
     F: tl.constexpr = R.frames
     WORD: tl.constexpr = J.tiling.word
-    row = tl.load(array(call[SCRATCH], call[ROWS], R.lookup) + entry, present, SKIPPED)
+    row = tl.load(scratch(call, R.lookup) + entry, present, SKIPPED)
     mask = (row >= 0) & (column < J.tiling.words)
     frame = tl.maximum(row, 0)
     if R.packed >= 0:
@@ -118,11 +116,8 @@ def _store(at, call, words, place, channel, mask, kept, J: tl.constexpr):
             channel = (channel[:, None] + lane) % F.channels
         values = _scaled(at, words[:, None] >> (8 * lane).to(tl.uint32) & 255, channel, F)
         out = pointer(call[J.read.out], F.dtype, J.tiling.alignment)
-        tl.store(
-            out + (place * WORD)[:, None] + lane,
-            tl.where(kept[:, None], values, 0.0),
-            mask[:, None],
-        )
+        values = tl.where(kept[:, None], values, 0.0)
+        tl.store(out + (place * WORD)[:, None] + lane, values, mask[:, None])
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from gpubuf_kernels.codec.archive import BLOCK
-from gpubuf_kernels.core.basics_gpu import array, ints
+from gpubuf_kernels.core.basics_gpu import array, ints, is_given, scratch
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import power_of_two
 from gpubuf_kernels.move import gather as structs
@@ -56,7 +56,7 @@ def _destination(call, unit, present, J: tl.constexpr):
     """Where units go in the output, counted in units."""
     R: tl.constexpr = J.read
     row, within = unit // (R.steps * J.units), unit % (R.steps * J.units)
-    seated = present & (tl.zeros_like(row) + call[SEATS] != 0)
+    seated = is_given(call[SEATS], present)
     seat = tl.where(seated, tl.load(ints(call[SEATS]) + row, seated, 0), call[OFFSET] + row)
     if R.time_major:
         target = (within // J.units * call[TOTAL] + seat) * J.units + within % J.units
@@ -82,7 +82,7 @@ def _copy(at, call, program, units, J: tl.constexpr):
     present = unit < units
     row = tl.zeros_like(unit)
     if R.lookup >= 0:
-        row = tl.load(array(call[SCRATCH], call[ROWS], R.lookup) + unit, present, SKIPPED)
+        row = tl.load(scratch(call, R.lookup) + unit, present, SKIPPED)
     inside = present & (row != SKIPPED) & (column < J.tiling.words)
     source = words_at(_first_row(at, call, R), J.tiling)
     if R.packed >= 0:

@@ -23,11 +23,12 @@ from gpubuf_kernels.core.basics_twin import (
     ints,
     keep,
     prefetch,
+    scratch,
     uint16s,
 )
 from gpubuf_kernels.core.launch_twin import Program
 from gpubuf_kernels.core.structs import Bytes
-from gpubuf_kernels.move.gather import OFFSET, ROWS, SCRATCH, SEATS, TOTAL, Gather, Read
+from gpubuf_kernels.move.gather import OFFSET, ROWS, SEATS, TOTAL, Gather, Read
 from gpubuf_kernels.move.pixels_twin import crop, half_of, shuffled_planes, stream, transpose
 from gpubuf_kernels.plan.plan import SKIPPED
 
@@ -38,8 +39,9 @@ STREAMED_BYTES = 16 << 20  # a batch from this size on would not stay in the cac
 
 
 @helper
-def _destination(read, call, row, step):
-    """Where a step of the view goes in the output, counted in steps."""
+def _destination(read, call, number):
+    """Where a step of the view goes in the output. Both are counted over all rows."""
+    row, step = number // read.steps, number % read.steps
     seat = ints(call[SEATS])[row] if call[SEATS] else call[OFFSET] + row
     return step * call[TOTAL] + seat if read.time_major else seat * read.steps + step
 
@@ -73,7 +75,7 @@ def _ask_for(address, width):
 def _copy_run(read, call, target, first, stop, ahead, end):
     """Entries of the view whose rows lie together in the output. The view goes on to `end`."""
     width, ring = read.width, address_of(read.ring)
-    view = ints(array(call[SCRATCH], call[ROWS], read.lookup))
+    view = ints(scratch(call, read.lookup))
     for entry in range(first, stop):
         if entry + ahead < end:
             _ask_for(ring + view[entry + ahead] * width, width)
@@ -87,7 +89,7 @@ def _copy_run(read, call, target, first, stop, ahead, end):
 @helper
 def _copy_run_of_large(read, call, target, first, stop, streamed):
     """The same for rows that the CPU fetches ahead by itself, or that do not lie in one ring."""
-    view = ints(array(call[SCRATCH], call[ROWS], read.lookup))
+    view = ints(scratch(call, read.lookup))
     for entry in range(first, stop):
         if view[entry] < 0:
             fill(target, read.width if view[entry] != SKIPPED else 0, 0)
@@ -105,17 +107,12 @@ def _copy_rows(given, call, work, first, stop):
     large = read.width > LARGE_ROW or not address_of(read.ring)
     streamed = read.width > LARGE_ROW and call[TOTAL] * extras.batch_bytes >= STREAMED_BYTES
     step, size, end = first * read.steps, read.stack * read.width, stop * read.steps * read.stack
-    ahead, view = (
-        BYTES_AHEAD // (read.width + LINE),
-        ints(array(call[SCRATCH], call[ROWS], read.lookup)),
-    )
+    ahead, view = BYTES_AHEAD // (read.width + LINE), ints(scratch(call, read.lookup))
     if read.lookup >= 0 and not large:
         for entry in range(step * read.stack, min(step * read.stack + ahead, end)):
             _ask_for(address_of(read.ring) + view[entry] * read.width, read.width)
     while step < stop * read.steps:
-        target = (
-            call[read.out] + _destination(read, call, step // read.steps, step % read.steps) * size
-        )
+        target = call[read.out] + _destination(read, call, step) * size
         low, high = step * read.stack, (step + steps) * read.stack
         if read.lookup >= 0 and large:
             _copy_run_of_large(read, call, target, low, high, streamed)
@@ -135,7 +132,7 @@ def _corner(frames, call, number):
     spare_rows, spare_columns = frames.height - frames.out_height, frames.width - frames.out_width
     if frames.corners < 0:
         return spare_rows // 2, spare_columns // 2
-    bits = ints(array(call[SCRATCH], call[ROWS], frames.corners))[number]
+    bits = ints(scratch(call, frames.corners))[number]
     top = (bits >> 26) * (spare_rows + 2 * frames.margin + 1) >> 27
     left = (bits & 0x3FFFFFF) * (spare_columns + 2 * frames.margin + 1) >> 26
     return top - frames.margin, left - frames.margin
@@ -176,9 +173,8 @@ def _scale_float16(target, source, count, frames, norm):
 def _scale_bfloat16(target, source, count, frames, norm):
     for i in range(count):
         bits = bits_of_float(_scaled(source, i, frames, norm))
-        uint16s(target)[i] = (
-            np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        )  # to nearest, or even
+        rounded = bits + 0x7FFF + (bits >> 16 & 1)  # to nearest, or even
+        uint16s(target)[i] = np.uint32(rounded) >> 16
 
 
 @cache
@@ -191,7 +187,7 @@ def _frames_stage(
 
     def deliver_frames(given, call, work, first, stop):
         read, extras = given[0]
-        frames, index = read.frames, ints(array(call[SCRATCH], call[ROWS], read.lookup))
+        frames, index = read.frames, ints(scratch(call, read.lookup))
         pixels = frames.out_height * frames.out_width
         frame, joined = frames.channels * pixels, read.stack if interleaved else 1
         unit = joined * frame  # what is scaled and written together
@@ -205,7 +201,7 @@ def _frames_stage(
         end = stop * read.steps * read.stack
         for entry in range(first * read.steps * read.stack, end, joined):
             step = entry // read.stack
-            place = _destination(read, call, step // read.steps, step % read.steps)
+            place = _destination(read, call, step)
             target = call[read.out] + (place * read.stack + entry % read.stack) * frame * size
             if index[entry] < 0:
                 fill(target, unit * size if index[entry] != SKIPPED else 0, 0)

@@ -30,15 +30,8 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, word: int, words: int, alignment: int, tile: int) -> "Tiling":
         block = min(tile, power_of_two(words))
-        return cls(
-            word,
-            integers_of(word),
-            words,
-            alignment,
-            min(MOST_ROWS, tile // block),
-            block,
-            -(-words // block),
-        )
+        rows, parts = min(MOST_ROWS, tile // block), -(-words // block)
+        return cls(word, integers_of(word), words, alignment, rows, block, parts)
 
     @classmethod
     def for_copies(cls, width: int) -> "Tiling":

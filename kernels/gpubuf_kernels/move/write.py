@@ -39,6 +39,7 @@ class Write(NamedTuple):
     archive: Archive | None = None
     addresses: Ints | None = None  # of each row of a ring that lies in pieces; only for the twin
     staged: int = -1  # with an archive, the place in `work` where frames wait for the encoder
+    stamps: ShortInts | None = None  # [capacity]: the epoch in which each row was last overwritten
 
 
 class Append(NamedTuple):
@@ -55,10 +56,6 @@ class Append(NamedTuple):
     single: bool  # whether LENGTH is always 1
 
 
-class Stamps(NamedTuple):
-    ring: ShortInts  # [capacity]: the epoch in which each row of a field was last overwritten
-
-
 class Overwrite(NamedTuple):
     """Replace fields of the steps with some public ids, of which the last occurrence wins.
 
@@ -67,5 +64,4 @@ class Overwrite(NamedTuple):
 
     cursors: Cursors
     epoch: ShortInts  # [1]
-    writes: tuple[Write, ...]
-    stamps: tuple[Stamps, ...]  # one for each write; the first also settles repeated ids
+    writes: tuple[Write, ...]  # the stamps of the first also settle repeated ids

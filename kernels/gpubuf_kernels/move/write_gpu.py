@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from gpubuf_kernels.codec.encode_gpu import encode, encoder_sizes
-from gpubuf_kernels.core.basics_gpu import array, finish, ints, items, take_turn, wait_for
+from gpubuf_kernels.core.basics_gpu import array, finish, ints, is_given, items, take_turn, wait_for
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import padded, power_of_two
 from gpubuf_kernels.ledger.account_gpu import LANES, LENGTH, POSITIONS, SIZE, TARGETS, account
@@ -49,11 +49,9 @@ def _places(at, call, work, row, size, plain, J: tl.constexpr):
         target = tl.load(array(work, size, POSITIONS) + row, row < size, -1)
         ring = words_at(array(work, size, W.staged), J.tiling)
     words: tl.constexpr = W.width // J.tiling.word
-    source = tl.where(
-        row < plain, words_at(call[W.values], J.tiling), words_at(call[W.finals], J.tiling)
-    )
-    source += tl.where(row < plain, row, row - plain) * words
-    given = (row < plain) | (tl.zeros_like(row) + call[W.finals] != 0)
+    values, finals = words_at(call[W.values], J.tiling), words_at(call[W.finals], J.tiling)
+    source = tl.where(row < plain, values, finals) + tl.where(row < plain, row, row - plain) * words
+    given = (row < plain) | is_given(call[W.finals], row >= plain)
     return source, ring + target * words, target >= 0, given
 
 
@@ -106,12 +104,8 @@ class _Appending(NamedTuple):
 
 @triton.jit
 def _append(at, call, work, C: tl.constexpr):
-    turn, size, lanes = (
-        take_turn(at).to(tl.int64),
-        tl.cast(call[SIZE], tl.int64),
-        tl.cast(call[LANES], tl.int64),
-    )
-    before = tl.cdiv(lanes, C.lanes)
+    size, lanes = tl.cast(call[SIZE], tl.int64), tl.cast(call[LANES], tl.int64)
+    turn, before = take_turn(at).to(tl.int64), tl.cdiv(lanes, C.lanes)
     if turn < before:
         account(at, call, work, items(turn, C.lanes), C.append, C.steps)
     before = _scatter_all(at, call, work, turn, before, size, lanes * call[LENGTH], C.jobs)
@@ -153,14 +147,14 @@ def _overwrite(at, call, work, C: tl.constexpr):
         ids = live(at, tl.load(ints(call[1]) + row, row < size, -1), S.cursors)
         target, claim = ids % at[S.cursors.capacity], (row + CLAIM).to(tl.int32)
         if turn < width:
-            tl.atomic_max(at[S.stamps[0].ring] + target, claim, ids >= 0, "relaxed")
+            tl.atomic_max(at[S.writes[0].stamps] + target, claim, ids >= 0, "relaxed")
         else:
             wait_for(at, width)
-            won = tl.load(at[S.stamps[0].ring] + target, ids >= 0, 0) == claim
+            won = tl.load(at[S.writes[0].stamps] + target, ids >= 0, 0) == claim
             tl.store(array(work, size, TARGETS) + row, tl.where(won, target, -1), row < size)
             tl.debug_barrier()  # every thread that holds a row has seen its claim
-            for j in tl.static_range(len(S.stamps)):
-                tl.store(at[S.stamps[j].ring] + target, tl.load(at[S.epoch]), won)
+            for j in tl.static_range(len(S.writes)):
+                tl.store(at[S.writes[j].stamps] + target, tl.load(at[S.epoch]), won)
     _scatter_all(at, call, work, turn, 2 * width, size, size, C.jobs)
     finish(at)
 

@@ -1,12 +1,11 @@
 """The twins of `write_gpu`."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpubuf_kernels.codec.encode_twin import encoder
 from gpubuf_kernels.core.basics_twin import address_of, array, copy_row, fill, helper, ints
 from gpubuf_kernels.core.launch_twin import Program
-from gpubuf_kernels.core.structs import ShortInts
 from gpubuf_kernels.ledger.account_twin import account
 from gpubuf_kernels.ledger.cursors_twin import live
 from gpubuf_kernels.move.pixels_twin import shuffled_planes, transpose
@@ -71,7 +70,7 @@ def append(struct: Append) -> Program:
 
 
 def _claim(given, call, work, first, stop):
-    cursors, (stamps,) = given[0]
+    cursors, stamps = given[0][0], given[0][1].stamps
     for row in range(stop - 1, first - 1, -1):
         id = live(cursors, ints(call[1])[row])
         won = id >= 0 and stamps[id % cursors.capacity] != CLAIMED
@@ -81,13 +80,8 @@ def _claim(given, call, work, first, stop):
     return 0
 
 
-class _Stamping(NamedTuple):
-    stamps: ShortInts
-    epoch: ShortInts
-
-
 def _stamp(given, call, work, first, stop):
-    stamps, epoch = given[0][0]
+    epoch, stamps = given[0][0].epoch, given[0][1].stamps
     for row in range(first, stop):
         if ints(work)[row] >= 0:
             stamps[ints(work)[row]] = epoch[0]
@@ -95,6 +89,6 @@ def _stamp(given, call, work, first, stop):
 
 
 def overwrite(struct: Overwrite) -> Program:
-    stamps = [(_stamp, _Stamping(each.ring, struct.epoch)) for each in struct.stamps]
-    head = [(_claim, struct.cursors, struct.stamps[0])]
+    stamps = [(_stamp, struct, write) for write in struct.writes]
+    head = [(_claim, struct.cursors, struct.writes[0])]
     return Program(head, _scatters(struct.writes), stamps, _cost(struct.writes), 0, 8)

@@ -10,12 +10,12 @@ from gpubuf_kernels.core.basics_gpu import (
     KEY,
     USED,
     advance,
-    array,
     finish,
     hashed,
     ints,
     items,
     random_bits,
+    scratch,
     take_turn,
     wait_for,
 )
@@ -77,16 +77,15 @@ def _choose_goals(at, call, work, row, starts, C: tl.constexpr):
             else:
                 low = tl.maximum(first, tl.load(at[L.oldest] + starts % L.envs, present, 0))
             goal -= bits % tl.maximum((goal - low) // L.envs + 1, 1) * L.envs
-    tl.store(array(call[1], count, G.relabelled, tl.int8) + row, relabelled, present)
-    tl.store(array(call[1], count, G.goal) + row, goal, present)
+    tl.store(scratch(call, G.relabelled, tl.int8) + row, relabelled, present)
+    tl.store(scratch(call, G.goal) + row, goal, present)
     return relabelled
 
 
 @triton.jit
 def _view(at, call, row, L: tl.constexpr, V: tl.constexpr, LANES: tl.constexpr):
-    count, scratch, capacity = call[0], call[1], at[L.capacity]
-    present = row < count
-    anchor = tl.load(array(scratch, count, V.anchor) + row, present, 0)
+    present, capacity = row < call[0], at[L.capacity]
+    anchor = tl.load(scratch(call, V.anchor) + row, present, 0)
     base = anchor - anchor % capacity
     if V.bounded:
         first, last = episode_at(at, anchor - base, present, L)
@@ -117,7 +116,7 @@ def _view(at, call, row, L: tl.constexpr, V: tl.constexpr, LANES: tl.constexpr):
 
         target = row * (V.steps * V.stack) + entry
         if V.mask:
-            tl.store(array(scratch, count, V.place, tl.int8) + target, reached, inside)
+            tl.store(scratch(call, V.place, tl.int8) + target, reached, inside)
         else:
             if V.public:
                 step = public(at, step, L)
@@ -125,9 +124,9 @@ def _view(at, call, row, L: tl.constexpr, V: tl.constexpr, LANES: tl.constexpr):
                 step = _wrapped(step - base, capacity)
             step = tl.where(kept, step, PADDING)
             if V.chooser >= 0:
-                choice = tl.load(array(scratch, count, V.chooser, tl.int8) + row, present, 0) != 0
+                choice = tl.load(scratch(call, V.chooser, tl.int8) + row, present, 0) != 0
                 step = tl.where(choice == V.chosen, step, SKIPPED)
-            tl.store(array(scratch, count, V.place) + target, step, inside)
+            tl.store(scratch(call, V.place) + target, step, inside)
 
 
 @triton.jit
@@ -138,13 +137,12 @@ def _wrapped(row, capacity):
 
 @triton.jit
 def _noise(random, call, row, N: tl.constexpr, LANES: tl.constexpr):
-    key = hashed(
-        hashed(tl.load(random + KEY), tl.full((), ~N.salt, tl.int64)), tl.load(random + AUGMENTED)
-    )
+    salted = hashed(tl.load(random + KEY), tl.full((), ~N.salt, tl.int64))
+    key = hashed(salted, tl.load(random + AUGMENTED))
     for begin in range(0, N.steps, LANES):
         entry = begin + tl.arange(0, LANES)[None, :]
         number, inside = row * N.steps + entry, (row < call[0]) & (entry < N.steps)
-        tl.store(array(call[1], call[0], N.place) + number, hashed(key, number), inside)
+        tl.store(scratch(call, N.place) + number, hashed(key, number), inside)
 
 
 @triton.jit
@@ -161,7 +159,7 @@ def _plan_rows(at, call, work, part, C: tl.constexpr):
     else:
         ticket = pick(work, random_bits(at[P.random], row), C.tally)
         starts = start_of(at, ticket, present, P.queue)
-    tl.store(array(call[1], call[0], STARTS) + row, starts, present)
+    tl.store(scratch(call, STARTS) + row, starts, present)
     relabelled = row < 0
     if P.goals is not None:
         relabelled = _choose_goals(at, call, work, row, starts, C)

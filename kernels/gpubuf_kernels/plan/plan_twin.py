@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 from gpubuf_kernels.core.basics_twin import (
     address_of,
-    array,
     bytes_at,
     hashed,
     helper,
     ints,
     prefetch,
     random_bits,
+    scratch,
 )
 from gpubuf_kernels.core.launch_twin import Program
 from gpubuf_kernels.core.structs import AUGMENTED, INVALID_START, KEY, USED, Ints
@@ -69,8 +69,8 @@ def _choose_goals(given, call, work, first, stop):
         elif not goals.final:
             low = start + envs if goals.future else max(low, cursors.oldest[start % envs])
             goal -= bits % max((goal - low) // envs + 1, 1) * envs
-        bytes_at(array(call[1], count, goals.relabelled))[row] = relabelled
-        ints(array(call[1], count, goals.goal))[row] = goal
+        bytes_at(scratch(call, goals.relabelled))[row] = relabelled
+        ints(scratch(call, goals.goal))[row] = goal
     return 0
 
 
@@ -82,10 +82,7 @@ def _wrapped(row, capacity):
 def _plain_view(given, call, work, first, stop):
     """`_view` for consecutive steps that need no look at their episodes."""
     cursors, view = given[0]
-    anchors, target = (
-        ints(array(call[1], call[0], view.anchor)),
-        ints(array(call[1], call[0], view.place)),
-    )
+    anchors, target = ints(scratch(call, view.anchor)), ints(scratch(call, view.place))
     lap = 0 if view.ids or view.public else cursors.capacity
     for row in range(first, stop):
         step, entry = anchors[row] + view.shift * cursors.envs, row * view.steps
@@ -107,19 +104,14 @@ def _view_stage(cursors: Cursors, view: View) -> tuple[Any, ...]:
 def _view(given, call, work, first, stop):
     cursors, view = given[0]
     envs, capacity = cursors.envs, cursors.capacity
-    anchors, target = (
-        ints(array(call[1], call[0], view.anchor)),
-        array(call[1], call[0], view.place),
-    )
+    anchors, target = ints(scratch(call, view.anchor)), scratch(call, view.place)
     for row in range(first, stop):
         anchor, entry = anchors[row], row * view.steps * view.stack
         base = anchor - anchor % capacity
         low, high = episode_at(cursors, anchor - base) if view.bounded else (0, 0)
         if view.acts:
             high = last_action(cursors, high)
-        skipped = view.chooser >= 0 and (
-            bytes_at(array(call[1], call[0], view.chooser))[row] != view.chosen
-        )
+        skipped = view.chooser >= 0 and bytes_at(scratch(call, view.chooser))[row] != view.chosen
         for k in range(view.steps):
             step = anchor + (view.offsets[k] if address_of(view.offsets) else view.shift + k) * envs
             kept = True
@@ -148,7 +140,7 @@ def _noise(given, call, work, first, stop):
     noise, (random,) = given[0]
     key = hashed(hashed(random[KEY], ~noise.salt), random[AUGMENTED])
     for number in range(first * noise.steps, stop * noise.steps):
-        ints(array(call[1], call[0], noise.place))[number] = hashed(key, number)
+        ints(scratch(call, noise.place))[number] = hashed(key, number)
     return 0
 
 

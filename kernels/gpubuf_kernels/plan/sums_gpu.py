@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpubuf_kernels.core.basics_gpu import array, flag_bits, is_set, numbers, random_bits
+from gpubuf_kernels.core.basics_gpu import flag_bits, is_set, numbers, power, random_bits, scratch
 from gpubuf_kernels.ledger.cursors_gpu import episode_at, is_closed
 from gpubuf_kernels.plan import plan
 
@@ -16,26 +16,13 @@ def _times(a, b):
 
 
 @triton.jit
-def _fold(
-    at,
-    call,
-    row,
-    starts,
-    last,
-    limit,
-    relabelled,
-    PLACE: tl.constexpr,
-    LANES: tl.constexpr,
-    P: tl.constexpr,
-):
+def _fold(at, call, walks, limit, PLACE: tl.constexpr, LANES: tl.constexpr, P: tl.constexpr):
     """Sum up to `limit` rewards into PLACE. Returns their discount, count and termination."""
     S: tl.constexpr = P.sums
     L: tl.constexpr = P.queue.cursors
-    present, gamma, lane = (
-        row < call[0],
-        tl.load(at[S.settings] + GAMMA),
-        tl.arange(0, LANES)[None, :],
-    )
+    row, starts, last, relabelled = walks
+    present, lane = row < call[0], tl.arange(0, LANES)[None, :]
+    gamma = tl.load(at[S.settings] + GAMMA)
     closed = is_closed(at, last, present, L)[:, None]
     factor, count, terminated = tl.zeros(row.shape, tl.float64), tl.zeros_like(row), row < 0
     for component in range(S.width):
@@ -78,9 +65,7 @@ def _fold(
             steps = tl.sum(summed.to(tl.int64), 1)
             count += steps
             going = (steps == LANES) & ~terminated & (count < limit)
-        tl.store(
-            array(call[1], call[0], PLACE, S.dtype) + row * S.width + component, total, present
-        )
+        tl.store(scratch(call, PLACE, S.dtype) + row * S.width + component, total, present)
     return factor, count, terminated
 
 
@@ -88,29 +73,22 @@ def _fold(
 def sum_rewards(at, call, row, starts, relabelled, P: tl.constexpr):
     S: tl.constexpr = P.sums
     L: tl.constexpr = P.queue.cursors
-    rows, scratch, present = call[0], call[1], row < call[0]
+    present = row < call[0]
     _, last = episode_at(at, starts % at[L.capacity], present, L)
+    walks = (row, starts, last, relabelled)
     limit = tl.load(at[S.settings] + N_STEP).to(tl.int64)
-    factor, count, terminated = _fold(at, call, row, starts, last, limit, relabelled, S.total, 4, P)
-    tl.store(
-        array(scratch, rows, S.factor, S.dtype) + row, tl.where(terminated, 0.0, factor), present
-    )
-    tl.store(array(scratch, rows, S.terminated, tl.int8) + row, terminated, present)
-    tl.store(array(scratch, rows, S.next) + row, tl.minimum(starts + count * L.envs, last), present)
+    factor, count, terminated = _fold(at, call, walks, limit, S.total, 4, P)
+    tl.store(scratch(call, S.factor, S.dtype) + row, tl.where(terminated, 0.0, factor), present)
+    tl.store(scratch(call, S.terminated, tl.int8) + row, terminated, present)
+    tl.store(scratch(call, S.next) + row, tl.minimum(starts + count * L.envs, last), present)
     if S.future >= 0:
         reach = tl.minimum((last - starts) // L.envs, S.lookahead)
-        bits = random_bits(at[P.random], S.number * rows + row)
+        bits = random_bits(at[P.random], S.number * call[0] + row)
         offset = tl.minimum(1 + bits % tl.maximum(reach, 1), reach)
-        tl.store(array(scratch, rows, S.future_offset) + row, offset, present)
-        tl.store(array(scratch, rows, S.future) + row, starts + offset * L.envs, present)
+        tl.store(scratch(call, S.future_offset) + row, offset, present)
+        tl.store(scratch(call, S.future) + row, starts + offset * L.envs, present)
     if S.final >= 0:
-        _, count, _ = _fold(
-            at, call, row, starts, last, at[L.capacity], relabelled, S.final_total, 128, P
-        )
-        factor = tl.exp(
-            tl.maximum(count, 1).to(tl.float64) * tl.log(tl.load(at[S.settings] + GAMMA))
-        )
-        tl.store(array(scratch, rows, S.final_factor, S.dtype) + row, factor, present)
-        tl.store(
-            array(scratch, rows, S.final) + row, tl.minimum(starts + count * L.envs, last), present
-        )
+        _, count, _ = _fold(at, call, walks, at[L.capacity], S.final_total, 128, P)
+        factor = power(tl.load(at[S.settings] + GAMMA), tl.maximum(count, 1).to(tl.float64))
+        tl.store(scratch(call, S.final_factor, S.dtype) + row, factor, present)
+        tl.store(scratch(call, S.final) + row, tl.minimum(starts + count * L.envs, last), present)

@@ -1,12 +1,10 @@
 """The twins of `sums_gpu`."""
 
-import numba
 import numpy as np
 
 from gpubuf_kernels.core.basics_twin import (
     FLOAT64,
     address_of,
-    array,
     bytes_at,
     flag_bits,
     float32s,
@@ -18,6 +16,7 @@ from gpubuf_kernels.core.basics_twin import (
     number_at,
     prefetch,
     random_bits,
+    scratch,
 )
 from gpubuf_kernels.core.structs import NOT_FINITE
 from gpubuf_kernels.ledger.cursors_twin import episode_at, is_closed
@@ -27,9 +26,9 @@ from gpubuf_kernels.plan.plan import GAMMA, N_STEP
 @helper
 def _put(call, place, dtype, index, number):
     if dtype == FLOAT64:
-        floats(array(call[1], call[0], place))[index] = number
+        floats(scratch(call, place))[index] = number
     else:
-        float32s(array(call[1], call[0], place))[index] = number
+        float32s(scratch(call, place))[index] = number
 
 
 @helper
@@ -46,7 +45,7 @@ def _fold(cursors, sums, call, row, limit, place, rest):
     last = start + envs  # for one step that did not terminate, which spares a read from memory
     if limit > 1 or is_set(flag, origin):
         last = episode_at(cursors, origin)[1]
-    rescored = sums.relabelled >= 0 and bytes_at(array(call[1], call[0], sums.relabelled))[row] != 0
+    rescored = sums.relabelled >= 0 and bytes_at(scratch(call, sums.relabelled))[row] != 0
     factor, count, ended = 1.0, 0, False
     for component in range(sums.width):
         total, factor, count, ended, id, at = 0.0, 1.0, 0, False, start, origin
@@ -77,7 +76,7 @@ def _fold(cursors, sums, call, row, limit, place, rest):
 
 def sum_n_steps(given, call, work, first, stop):
     cursors, sums = given[0]
-    limit = numba.int64(sums.settings[N_STEP])
+    limit = np.int64(sums.settings[N_STEP])
     for row in range(first, stop):
         at = ints(call[1])[row] % cursors.capacity
         prefetch(address_of(cursors.episode_of) + 4 * at * (limit > 1))
@@ -88,8 +87,8 @@ def sum_n_steps(given, call, work, first, stop):
         if count < 0:
             return NOT_FINITE
         _put(call, sums.factor, sums.dtype, row, 0.0 if ended else factor)
-        bytes_at(array(call[1], call[0], sums.terminated))[row] = ended
-        ints(array(call[1], call[0], sums.next))[row] = after
+        bytes_at(scratch(call, sums.terminated))[row] = ended
+        ints(scratch(call, sums.next))[row] = after
     return 0
 
 
@@ -100,8 +99,8 @@ def look_ahead(given, call, work, first, stop):
         last = episode_at(cursors, start % cursors.capacity)[1]
         reach = min((last - start) // cursors.envs, sums.lookahead)
         offset = min(1 + random_bits(random, sums.number * call[0] + row) % max(reach, 1), reach)
-        ints(array(call[1], call[0], sums.future_offset))[row] = offset
-        ints(array(call[1], call[0], sums.future))[row] = start + offset * cursors.envs
+        ints(scratch(call, sums.future_offset))[row] = offset
+        ints(scratch(call, sums.future))[row] = start + offset * cursors.envs
     return 0
 
 
@@ -113,20 +112,17 @@ def sum_to_the_end(given, call, work, first, stop):
     for row in range(first, stop):
         env = starts[row] % envs
         ages[row - first] = env * cursors.capacity + cursors.head[env] - starts[row]
-    later, count, after = -1, 0, 0
+    later, count, after, carried = -1, 0, 0, np.int64(rest.ctypes.data)
     for row in np.argsort(ages, kind="mergesort") + first:
         start, limit = starts[row], cursors.capacity
-        if later % envs == start % envs and (
-            start <= later <= episode_at(cursors, start % cursors.capacity)[1]
-        ):
+        last = episode_at(cursors, start % cursors.capacity)[1]
+        if later % envs == start % envs and start <= later <= last:
             limit = (later - start) // envs
-        _, own, ended, reached = _fold(
-            cursors, sums, call, row, limit, sums.final_total, np.int64(rest.ctypes.data)
-        )
+        _, own, ended, reached = _fold(cursors, sums, call, row, limit, sums.final_total, carried)
         if own < 0:
             return NOT_FINITE
         count, after = (count + own, after) if own == limit and not ended else (own, reached)
         _put(call, sums.final_factor, sums.dtype, row, sums.settings[GAMMA] ** float(count))
-        ints(array(call[1], call[0], sums.final))[row], later = after, start
+        ints(scratch(call, sums.final))[row], later = after, start
     keep(rest)
     return 0

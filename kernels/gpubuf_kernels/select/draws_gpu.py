@@ -21,7 +21,7 @@ from gpubuf_kernels.core.basics_gpu import (
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import power_of_two
 from gpubuf_kernels.ledger.cursors_gpu import episode_at, public
-from gpubuf_kernels.ledger.queue_gpu import start_of, ticket_of, tickets_of
+from gpubuf_kernels.ledger.queue_gpu import deliver, exponent_of, start_of, ticket_of, tickets_of
 from gpubuf_kernels.plan.tally_gpu import NONE, Tally, pick, search, tally, tally_starts, total_of
 from gpubuf_kernels.select.draws import DrawByEpisode, DrawFresh, DrawRecent
 
@@ -36,11 +36,6 @@ class _Drawing(NamedTuple):
 
 def _programs(count: int) -> int:
     return -(-count // ROWS.value)
-
-
-@triton.jit
-def _deliver(at, call, row, ids, Q: tl.constexpr):
-    tl.store(ints(call[1]) + row, public(at, ids, Q.cursors), row < call[0])
 
 
 @triton.jit
@@ -65,22 +60,18 @@ def _by_episode(at, call, work, C: tl.constexpr):
         owner, leader = leader % L.envs, leader - L.envs
         oldest_ticket, after = tickets_of(at, owner, every, Q)
         led = leader >= tl.load(at[C.draw.leaders.begin] + owner)
-        first = tl.where(
-            led, start_of(at, leader, led, C.draw.leaders), start_of(at, oldest_ticket, every, Q)
-        )
+        first = start_of(at, leader, led, C.draw.leaders)
+        first = tl.where(led, first, start_of(at, oldest_ticket, every, Q))
         _, last = episode_at(at, first % at[L.capacity], every, L)
         if Q.ids is None:
             after = tl.minimum(last + L.envs, after)
         else:
             judged = last + L.envs < tl.load(at[Q.decided] + owner)
-            after = tl.where(
-                judged, tl.load(at[Q.tickets] + (last + L.envs) % at[L.capacity]), after
-            )
+            following = tl.load(at[Q.tickets] + (last + L.envs) % at[L.capacity])
+            after = tl.where(judged, following, after)
         ticket = ticket_of(at, first, Q)
-        ticket += (
-            random_bits(random, call[0] + row) % tl.maximum((after - ticket) // L.envs, 1) * L.envs
-        )
-        _deliver(at, call, row, start_of(at, ticket, every, Q), Q)
+        choices = tl.maximum((after - ticket) // L.envs, 1)
+        deliver(at, call, row, ticket + random_bits(random, call[0] + row) % choices * L.envs, Q)
     if finish(at):
         advance(random + USED, 2 * call[0])
 
@@ -95,11 +86,6 @@ def draw_by_episode(struct: DrawByEpisode) -> Kernel:
 
 
 @triton.jit
-def _exponent(at, ids, Q: tl.constexpr):
-    return ((ids - at[Q.cursors.origin]) // Q.cursors.envs).to(tl.float64) * exact(Q.rule.rate)
-
-
-@triton.jit
 def _masses(at, env, mask, Q: tl.constexpr):
     """The log of each env's sum, the share of it that is alive, and the log of the env's weight."""
     L: tl.constexpr = Q.cursors
@@ -108,9 +94,11 @@ def _masses(at, env, mask, Q: tl.constexpr):
     total = tl.load(at[Q.mass] + (end - L.envs) % at[L.capacity], stocked, 0.0)
     # What is alive is all that follows the oldest start, and that start.
     through_oldest = tl.load(at[Q.mass] + begin % at[L.capacity], stocked, 0.0) - total
-    oldest_alone = tl.where(stocked, _exponent(at, start_of(at, begin, stocked, Q), Q) - total, 0.0)
+    oldest_alone = tl.where(
+        stocked, exponent_of(at, start_of(at, begin, stocked, Q), Q) - total, 0.0
+    )
     alive = 1 - tl.exp(through_oldest) + tl.exp(oldest_alone)
-    weight = total + tl.log(alive) - _exponent(at, tl.load(at[L.head] + env, mask, 0), Q)
+    weight = total + tl.log(alive) - exponent_of(at, tl.load(at[L.head] + env, mask, 0), Q)
     return total, alive, tl.where(stocked, weight, exact(-1e300))
 
 
@@ -119,11 +107,8 @@ def _recent(at, call, work, C: tl.constexpr):
     Q: tl.constexpr = C.draw.queue
     ENVS: tl.constexpr = Q.cursors.envs
     GROUPS: tl.constexpr = C.tally.groups
-    turn, random, peaks = (
-        take_turn(at),
-        at[C.draw.random],
-        pointer(work, tl.float64) + C.tally.words,
-    )
+    turn, random = take_turn(at), at[C.draw.random]
+    peaks = pointer(work, tl.float64) + C.tally.words
     if turn < 2 * GROUPS:
         env = items(turn % GROUPS, C.tally.lanes)
         weight = _masses(at, env, env < ENVS, Q)[2]
@@ -135,16 +120,13 @@ def _recent(at, call, work, C: tl.constexpr):
             peak = tl.max(tl.load(peaks + tl.minimum(group, GROUPS - 1)))
             # Integer sums are exact on any device, so an env without starts is never chosen.
             share = (tl.exp(weight - peak) * exact(2.0**48 / ENVS)).to(tl.int64)
-            tally(
-                ints(work), turn - GROUPS, env, tl.where(weight > exact(-1e300), share, 0), C.tally
-            )
+            share = tl.where(weight > exact(-1e300), share, 0)
+            tally(ints(work), turn - GROUPS, env, share, C.tally)
     else:
         wait_for(at, 2 * GROUPS)
         row = items(turn - 2 * GROUPS, ROWS)
-        picks = (random_fractions(random, row) * total_of(ints(work), C.tally).to(tl.float64)).to(
-            tl.int64
-        )
-        owner, _ = search(ints(work), picks, 0, C.tally)
+        picks = random_fractions(random, row) * total_of(ints(work), C.tally).to(tl.float64)
+        owner, _ = search(ints(work), picks.to(tl.int64), 0, C.tally)
         total, alive, _ = _masses(at, owner, row >= 0, Q)
         target = total + tl.log(1 - random_fractions(random, call[0] + row) * alive)
         low, high = tickets_of(at, owner, row >= 0, Q)
@@ -153,7 +135,7 @@ def _recent(at, call, work, C: tl.constexpr):
             middle = low + tl.maximum(high - low, 0) // (2 * ENVS) * ENVS
             below = (tl.load(at[Q.mass] + middle % at[Q.cursors.capacity]) < target) & (low < high)
             low, high = tl.where(below, middle + ENVS, low), tl.where(below, high, middle)
-        _deliver(at, call, row, start_of(at, low, row >= 0, Q), Q)
+        deliver(at, call, row, low, Q)
     if finish(at):
         advance(random + USED, 2 * call[0])
 
@@ -186,11 +168,8 @@ def _fresh(at, call, work, C: tl.constexpr):
     """
     F: tl.constexpr = C.draw.fresh
     ENVS: tl.constexpr = F.cursors.envs
-    turn, count, lists = (
-        take_turn(at).to(tl.int64),
-        tl.cast(call[0], tl.int64),
-        ints(work) + C.tally.words,
-    )
+    turn, count = take_turn(at).to(tl.int64), tl.cast(call[0], tl.int64)
+    lists = ints(work) + C.tally.words
     if turn < C.tally.groups:
         tally_starts(at, ints(work), turn, C.draw.queue, C.tally)
     before = tl.full((), C.tally.groups, tl.int64)
@@ -202,9 +181,8 @@ def _fresh(at, call, work, C: tl.constexpr):
             number, rank, inside = item // count, item % count, item < width * count
             if level == 0:
                 begin, end = tickets_of(at, number, number < ENVS, F)
-                ticket = (
-                    tl.maximum(tl.load(at[F.mark] + number, number < ENVS, 0), begin) + rank * ENVS
-                )
+                mark = tl.load(at[F.mark] + number, number < ENVS, 0)
+                ticket = tl.maximum(mark, begin) + rank * ENVS
                 ids = tl.where(ticket < end, start_of(at, ticket, ticket < end, F), NONE)
             else:
                 wait_for(at, before)
@@ -220,9 +198,8 @@ def _fresh(at, call, work, C: tl.constexpr):
         taken = ticket_of(at, tl.where(waiting, oldest, -1), F)
         tl.atomic_max(at[F.mark] + oldest % ENVS, taken + ENVS, waiting, "relaxed")
         drawn = pick(ints(work), random_bits(at[C.draw.random], row), C.tally)
-        _deliver(
-            at, call, row, tl.where(waiting, oldest, start_of(at, drawn, row >= 0, C.draw.queue)), F
-        )
+        chosen = tl.where(waiting, oldest, start_of(at, drawn, row >= 0, C.draw.queue))
+        tl.store(ints(call[1]) + row, public(at, chosen, F.cursors), row < count)
     if finish(at):
         advance(at[C.draw.random] + USED, count)
 

@@ -6,7 +6,7 @@ from gpubuf_kernels.core.basics_twin import UNIT, address_of, floats, helper, in
 from gpubuf_kernels.core.launch_twin import Program
 from gpubuf_kernels.core.structs import NOTHING_TO_DRAW
 from gpubuf_kernels.ledger.cursors_twin import episode_at, public
-from gpubuf_kernels.ledger.queue_twin import start_of, ticket_of, tickets_of
+from gpubuf_kernels.ledger.queue_twin import exponent_of, start_of, ticket_of, tickets_of
 from gpubuf_kernels.plan.plan_twin import Spent, spend
 from gpubuf_kernels.plan.tally_twin import pick, search, tally, tally_bytes, tally_starts, total_of
 from gpubuf_kernels.select.draws import DrawByEpisode, DrawFresh, DrawRecent
@@ -45,11 +45,6 @@ def draw_by_episode(struct: DrawByEpisode) -> Program:
     return Program(stages, work=tally_bytes(struct.queue.cursors.envs))
 
 
-@helper
-def _exponent(queue, id):
-    return (id - queue.cursors.origin) // queue.cursors.envs * queue.rule.rate
-
-
 def _recent(given, call, work, first, stop):
     queue, random = given[0][0]
     envs, capacity = queue.cursors.envs, queue.cursors.capacity
@@ -59,26 +54,25 @@ def _recent(given, call, work, first, stop):
         begin, end, weights[env] = queue.begin[env], queue.end[env], -math.inf
         if begin < end:
             total = queue.mass[(end - envs) % capacity]
-            oldest_alone = math.exp(_exponent(queue, start_of(queue, begin)) - total)
+            oldest_alone = math.exp(exponent_of(queue, start_of(queue, begin)) - total)
             alive[env] = 1 - math.exp(queue.mass[begin % capacity] - total) + oldest_alone
-            weights[env] = total + math.log(alive[env]) - _exponent(queue, queue.cursors.head[env])
+            newest = exponent_of(queue, queue.cursors.head[env])
+            weights[env] = total + math.log(alive[env]) - newest
             peak = max(peak, weights[env])
     if peak == -math.inf:
         return NOTHING_TO_DRAW
     for env in range(envs):
         tally(shares, envs, env, 0, int(math.exp(weights[env] - peak) * (2.0**48 / envs)))
     for row in range(first, stop):
-        env = search(
-            shares, envs, int(random_bits(random, row) * UNIT * total_of(shares, envs)), 0
-        )[0]
+        share = int(random_bits(random, row) * UNIT * total_of(shares, envs))
+        env = search(shares, envs, share, 0)[0]
         low, high = queue.begin[env], queue.end[env] - envs
         target = math.log(1 - random_bits(random, call[0] + row) * UNIT * alive[env])
         target += queue.mass[high % capacity]
         while low < high:
             middle = low + (high - low) // (2 * envs) * envs
-            low, high = (
-                (middle + envs, high) if queue.mass[middle % capacity] < target else (low, middle)
-            )
+            below = queue.mass[middle % capacity] < target
+            low, high = (middle + envs, high) if below else (low, middle)
         ints(call[1])[row] = public(queue.cursors, start_of(queue, low))
     return 0
 

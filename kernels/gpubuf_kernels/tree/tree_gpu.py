@@ -14,14 +14,15 @@ from gpubuf_kernels.core.basics_gpu import (
     items,
     numbers,
     pointer,
+    power,
     random_fractions,
     take_turn,
     wait_for,
 )
 from gpubuf_kernels.core.launch_gpu import Kernel
 from gpubuf_kernels.core.structs import power_of_two
-from gpubuf_kernels.ledger.cursors_gpu import live, public
-from gpubuf_kernels.ledger.queue_gpu import MOST_PROGRAMS, start_of, ticket_of, tickets_of
+from gpubuf_kernels.ledger.cursors_gpu import live
+from gpubuf_kernels.ledger.queue_gpu import MOST_PROGRAMS, deliver, ticket_of, tickets_of
 from gpubuf_kernels.tree import tree as structs
 
 FANOUT, FRESH = tl.constexpr(structs.FANOUT), tl.constexpr(structs.FRESH)
@@ -34,12 +35,17 @@ LARGEST = tl.constexpr(0x7FF << 52)  # the bits of infinity
 
 
 @triton.jit
+def _level(at, level, T: tl.constexpr):
+    return at[T.nodes] + tl.load(at[T.levels] + level)
+
+
+@triton.jit
 def _refresh(at, leaf, mask, level, T: tl.constexpr):
     """Sum the leaves' ancestors above `level` anew. Adding differences instead would drift."""
     parent = leaf >> 5 * (level + 1)
-    children = at[T.nodes] + tl.load(at[T.levels] + level) + parent[:, None] * FANOUT
+    children = _level(at, level, T) + parent[:, None] * FANOUT
     sums = tl.sum(tl.load(children + tl.arange(0, FANOUT)[None, :], mask[:, None], 0.0), 1)
-    tl.store(at[T.nodes] + tl.load(at[T.levels] + level + 1) + parent, sums, mask)
+    tl.store(_level(at, level + 1, T) + parent, sums, mask)
 
 
 class _Following(NamedTuple):
@@ -73,9 +79,8 @@ def _follow(at, call, work, C: tl.constexpr):
         while tl.max(changes - change) > 0:
             ticket = tl.where(change < gone, left + change, entered + change - gone)
             if phase == 0:
-                weight = tl.where(
-                    (ticket >= begin) & (ticket < end), tl.load(at[T.settings] + FRESH), 0.0
-                )
+                valid = (ticket >= begin) & (ticket < end)
+                weight = tl.where(valid, tl.load(at[T.settings] + FRESH), 0.0)
                 tl.store(at[T.nodes] + ticket % capacity, weight, change < changes)
             else:
                 _refresh(at, ticket % capacity, change < changes, phase - 1, T)
@@ -106,11 +111,6 @@ def _leaves_of(at, address, row, present, T: tl.constexpr):
 
 
 @triton.jit
-def _power(base, exponent):
-    return tl.exp(exponent * tl.log(base))
-
-
-@triton.jit
 def _assign(at, call, work, A: tl.constexpr):
     """Each row claims its leaf with its own number, and the highest writes. The levels follow."""
     T: tl.constexpr = A.tree
@@ -127,7 +127,7 @@ def _assign(at, call, work, A: tl.constexpr):
         if A.priorities:
             weight, valid = tl.maximum(value, exact(A.eps)), value >= 0
             if A.alpha != 1.0:
-                weight = _power(weight, exact(A.alpha))
+                weight = power(weight, exact(A.alpha))
         valid &= (value + weight).to(tl.int64, bitcast=True) < LARGEST
         tl.device_assert(
             valid, "gpubuf: a priority is negative or not finite, or a weight not positive"
@@ -154,13 +154,11 @@ def assign(struct: structs.Assign) -> Kernel:
 def _draw(at, call, row, D: tl.constexpr):
     T: tl.constexpr = D.tree
     L: tl.constexpr = T.queue.cursors
-    root = tl.load(at[T.nodes] + tl.load(at[T.levels] + T.depth))
+    root = tl.load(_level(at, T.depth, T))
     tl.device_assert(root > 0, "gpubuf: there is nothing to draw")
     child, node = tl.arange(0, FANOUT)[None, :], tl.zeros_like(row)
     for level in tl.static_range(T.depth - 1, -1, -1):
-        weights = tl.load(
-            at[T.nodes] + tl.load(at[T.levels] + level) + node[:, None] * FANOUT + child
-        )
+        weights = tl.load(_level(at, level, T) + node[:, None] * FANOUT + child)
         target = random_fractions(at[D.random], level * call[0] + row) * tl.sum(weights, 1)
         # A parallel scan rounds each sum its own way, so it could land on a weight of 0.
         past = (tl.cumsum(weights, 1) > target[:, None]) & (weights > 0)
@@ -168,9 +166,7 @@ def _draw(at, call, row, D: tl.constexpr):
         node = node * FANOUT + tl.minimum(tl.min(tl.where(past, child, FANOUT), 1), final)
     begin, _ = tickets_of(at, node % L.envs, row >= 0, T.queue)
     ticket = begin + (node - begin % at[L.capacity] + at[L.capacity]) % at[L.capacity]
-    tl.store(
-        ints(call[1]) + row, public(at, start_of(at, ticket, row >= 0, T.queue), L), row < call[0]
-    )
+    deliver(at, call, row, ticket, T.queue)
     return node
 
 
@@ -179,11 +175,8 @@ def _descend(at, call, work, D: tl.constexpr):
     """The phases are the draws and the importance weights. LEAST holds `LARGEST - bits`."""
     T: tl.constexpr = D.tree
     turn, width = take_turn(at), tl.cdiv(call[0], DRAWS)
-    row, least, masses = (
-        items(turn % width, DRAWS),
-        ints(at[T.settings]) + LEAST,
-        pointer(work, tl.float64),
-    )
+    least, masses = ints(at[T.settings]) + LEAST, pointer(work, tl.float64)
+    row = items(turn % width, DRAWS)
     present = row < call[0]
     if turn < width:
         if D.random is None:
@@ -200,9 +193,9 @@ def _descend(at, call, work, D: tl.constexpr):
         rarest = (-tl.load(least) + LARGEST).to(tl.float64, bitcast=True)
         # A ratio that underflows would make NaN of an exponent of 0.
         ratio = tl.maximum(rarest / tl.load(masses + row, present, 1.0), exact(5e-324))
-        weight = _power(ratio, tl.load(at[T.settings] + BETA))
+        weight = power(ratio, tl.load(at[T.settings] + BETA))
         tl.store(pointer(call[2], tl.float32) + row, weight, present)
-        root = tl.load(at[T.nodes] + tl.load(at[T.levels] + T.depth))
+        root = tl.load(_level(at, T.depth, T))
         tl.store(at[T.settings] + RAREST, rarest / root)
     if finish(at):
         tl.store(least, 0)
