@@ -3,7 +3,7 @@
 import difflib
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -11,9 +11,8 @@ from typing import Any
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
     """Whole floats pass too: configs write a million as 1e6."""
     try:
-        number = (
-            int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-        )
+        whole = isinstance(value, float) and value.is_integer()
+        number = int(value) if whole else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
     _check_range(name, number, least, most)
@@ -43,20 +42,23 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     return value
 
 
-def hint(wrong: Any, known: Iterable[Any]) -> str:
+def hint(wrong: Any, known: Iterable[Any], elsewhere: Mapping[str, str] | None = None) -> str:
     """The end of an error message that names the nearest choice, if one is near."""
+    if elsewhere and wrong in elsewhere:
+        return f". Did you mean {elsewhere[wrong]}?"
     near = difflib.get_close_matches(str(wrong), [str(name) for name in known], 1)
     return f". Did you mean {near[0]!r}?" if near else ""
 
 
-def refuse_unknown(thing: object, name: str) -> None:
+def refuse_unknown(thing: object, name: str, elsewhere: Mapping[str, str] | None = None) -> None:
     """Setting a public attribute that one of our classes lacks would do nothing, silently."""
     kind = type(thing)
     if name[0] != "_" and not (hasattr(kind, name) or name in vars(thing)):
         if not kind.__module__.startswith("gpubuf."):
             return  # a user's subclass keeps what it likes
         known = (other for other in dir(thing) if other[0] != "_")
-        raise AttributeError(f"{kind.__name__} has no option {name!r}{hint(name, known)}")
+        meant = hint(name, known, elsewhere)
+        raise AttributeError(f"{kind.__name__} has no option {name!r}{meant}")
 
 
 def names(name: str, value: str | Iterable[str], known: Collection[str]) -> tuple[str, ...]:

@@ -18,13 +18,7 @@ from gpubuf._store.steps import StepChecks
 from gpubuf._store.storage import Storage
 from gpubuf._store.transfer import copied_fields, transfer
 from gpubuf.checkpoint.snapshot import from_snapshot, snapshot
-from gpubuf.fields import (
-    AnyField,
-    Store,
-    check_fields,
-    check_store,
-    portable,
-)
+from gpubuf.fields import AnyField, Store, check_fields, check_store, portable
 
 DeviceName: TypeAlias = torch.device | str | int | None
 
@@ -236,19 +230,14 @@ class Buffer:
         """The steps of that row of `episodes()`, as `steps` gives them. -1 is the last row."""
         with self._device.lock, self._device:
             firsts, lengths, _ = self._episodes()
-            if (
-                not -len(firsts)
-                <= (index := arguments.integer("index", index, -(1 << 63)))
-                < len(firsts)
-            ):
+            index = arguments.integer("index", index, -(1 << 63))
+            if not -len(firsts) <= index < len(firsts):
                 raise IndexError(f"there is no episode {index}: the buffer holds {len(firsts)}")
             return self._run(int(firsts[index]), int(lengths[index]), keys)
 
     def _as_statistic(self, key: str, values: torch.Tensor) -> torch.Tensor:
-        return values.to(
-            self.device,
-            torch.float64 if self._fields[key].dtype is torch.float64 else torch.float32,
-        )
+        double = self._fields[key].dtype is torch.float64
+        return values.to(self.device, torch.float64 if double else torch.float32)
 
     def stats(self, key: str, *, subset: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and population standard deviation of a field, each in the field's shape.
@@ -267,9 +256,8 @@ class Buffer:
         The levels 0 and 1 give the minimum and the maximum.
         """
         arguments.choice("key", key, tuple(self._fields))
-        if not isinstance(q, Iterable) or not (
-            levels := [arguments.real("each q", x, 0, 1) for x in q]
-        ):
+        levels = [arguments.real("each q", x, 0, 1) for x in q] if isinstance(q, Iterable) else []
+        if not levels:
             raise ValueError(f"q must list one or more levels, such as [0.01, 0.99], not {q!r}")
         with self._device.lock, self._device:
             return self._as_statistic(key, episodes.quantiles(self._storage, key, levels, subset))
@@ -303,13 +291,8 @@ class Buffer:
         fields, constants = copied_fields(self._fields, fields, fill or {}, keep_stores=not store)
         capacity = self.capacity if capacity is None else capacity
         device = self.device if device is None else device
-        copy = Buffer(
-            fields,
-            capacity,
-            num_envs=self.num_envs,
-            device=device,
-            store=store or portable(self.store),
-        )
+        store = store or portable(self.store)
+        copy = Buffer(fields, capacity, num_envs=self.num_envs, device=device, store=store)
         with signals.deferred(), self._storage.paused():
             transfer(copy._storage, [(self._storage, np.arange(self.num_envs))], constants)
             if len(copy) == len(self) and fields.keys() >= self._fields.keys():

@@ -135,13 +135,8 @@ def _own(store: Any, group: Group) -> Any:
 
 def _wire(group: Group) -> str:
     """The device of the tensors that the group can reduce."""
-    return (
-        "cuda"
-        if dist.is_initialized()
-        and "gloo" not in dist.get_backend(group)
-        and torch.cuda.is_available()
-        else "cpu"
-    )
+    on_host = not dist.is_initialized() or "gloo" in dist.get_backend(group)
+    return "cpu" if on_host or not torch.cuda.is_available() else "cuda"
 
 
 def _least(values: torch.Tensor, group: Group) -> torch.Tensor:

@@ -45,12 +45,8 @@ class Batches:
     def __init__(self, device: Device, outputs: Mapping[str, Output]) -> None:
         self._device, self._outputs = device, outputs
         self._uploads = device.uploads
-        spares: list[deque[np.ndarray]] = [deque(maxlen=1) for _ in outputs]
-        self._makers = lru_cache(16)(
-            lambda rows: [
-                _maker(o, rows, device, s) for o, s in zip(outputs.values(), spares, strict=True)
-            ]
-        )
+        pools = [(output, deque[np.ndarray](maxlen=1)) for output in outputs.values()]
+        self._makers = lru_cache(16)(lambda rows: [_maker(*pool, rows, device) for pool in pools])
 
     def tensors(self, rows: int, out: Any = None) -> list[torch.Tensor]:
         """New ones, or those of an earlier batch, which must have exactly the form of new ones."""
@@ -97,7 +93,7 @@ class Batches:
 
 
 def _maker(
-    output: Output, rows: int, device: Device, spare: deque[np.ndarray]
+    output: Output, spare: deque[np.ndarray], rows: int, device: Device
 ) -> Callable[[], torch.Tensor]:
     shape, strides = output.layout(rows)
     nbytes = prod(shape) * output.dtype.itemsize

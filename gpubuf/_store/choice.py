@@ -9,7 +9,7 @@ import torch
 
 from gpubuf._store.cuda import Cuda
 from gpubuf._store.device import Device, Uploading
-from gpubuf._store.draw import Draw
+from gpubuf._store.draw import Draw, Target
 from gpubuf._store.starts import Starts
 from gpubuf._store.storage import Storage
 from gpubuf.fields import Field
@@ -64,6 +64,6 @@ def _add_and_draw(device: Device) -> None:
         draw = Draw(Starts(storage, Rule(crosses=True)), device.state(3))
         draw.fetch("x", "x", View())
         drawn = device.state(1)
-        draw.fill(draw.gather_into(["x"]), (1, 1, 0, 0), [drawn])
+        draw.fill(Target(["x"]), (1, 1, 0, 0), [drawn])
         if drawn.item() != 7:
             raise RuntimeError("a trial draw gave a wrong value")

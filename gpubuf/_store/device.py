@@ -58,13 +58,10 @@ class Device(Ownership):
     def state(self, shape: int | Sequence[int], dtype: torch.dtype = torch.int64) -> torch.Tensor:
         """Zeros that outlive the call."""
         # NumPy asks for huge pages, which random reads need, and gets zeros without writing them.
+        nbytes = int(np.prod(shape)) * dtype.itemsize
         with torch.inference_mode(False):
-            nbytes = int(np.prod(shape)) * dtype.itemsize
-            return (
-                torch.from_numpy(np.zeros(max(nbytes, 8), np.uint8))[:nbytes]
-                .view(dtype)
-                .view(shape)
-            )
+            zeros = torch.from_numpy(np.zeros(max(nbytes, 8), np.uint8))
+            return zeros[:nbytes].view(dtype).view(shape)
 
     def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         """State that starts with these values."""

@@ -1,6 +1,7 @@
 """A draw: one plan, then one gather. This module only describes them; the kernels do the work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from gpubuf._store.batches import Output
-from gpubuf._store.device import Array, Launch
+from gpubuf._store.device import Array, Launch, address_of
 from gpubuf._store.rings import Ring
 from gpubuf._store.starts import Starts
 from gpubuf_kernels.core.structs import Flag, Numbers, padded
@@ -33,14 +34,19 @@ class Delivery(NamedTuple):
         return cls(Output(ring.field.dtype, ring.field.shape), ring.frames(ring.interleaved))
 
 
-class Gathering(NamedTuple):
-    launch: Launch
-    host: Launch | None  # reads the rows that the device cannot reach...
-    staged: list[int]  # ...which take so many bytes for each row of the batch
+@dataclass
+class Target:
+    """The batches that a draw fills: its own, or those of a `Mix`. The first fill prepares it."""
+
+    names: Collection[str]
+    constants: Mapping[str, tuple[Output, torch.Tensor]] | None = None  # entries besides outputs
+    gather: Launch | None = None
+    host: Launch | None = None  # reads the rows that the device cannot reach...
+    staged: Sequence[int] = ()  # ...which take so many bytes for each row of the batch
 
 
 class Draw:
-    """Declare the outputs, make a `gather_into` them, and then `fill` batches.
+    """Declare the outputs, and then `fill` batches.
 
     Args:
         random: the state that the plan draws from.
@@ -115,9 +121,8 @@ class Draw:
     ) -> None:
         """Deliver a view itself: its public ids, or its mask."""
         output = Output(torch.bool if view.mask else torch.int64)
-        self.computed(
-            name, output, self._place_of(view._replace(public=not view.mask)), shape, time_major
-        )
+        place = self._place_of(view._replace(public=not view.mask))
+        self.computed(name, output, place, shape, time_major)
 
     def computed(
         self,
@@ -141,12 +146,8 @@ class Draw:
         self._reads.append((name, Read(dtype.itemsize, -1, packed=-2 - self._passed), False))
         self._passed += 1
 
-    def gather_into(
-        self,
-        names: Sequence[str],
-        constants: Mapping[str, tuple[Output, torch.Tensor]] | None = None,
-    ) -> Gathering:
-        """For a batch with these entries. Those that are not outputs get `constants`."""
+    def _prepare(self, target: Target) -> Launch:
+        names, constants = target.names, target.constants
         words = {name: word for word, name in enumerate(names, ADDRESSES)}
         reads = [
             Read(row.nbytes, words[name], steps=prod(output.before), time_major=True, ring=row)
@@ -159,18 +160,16 @@ class Draw:
             if is_staged:
                 # Only the batch's own bytes cross the bus; the device then converts them as usual.
                 plain = read.frames and read.archive and Frames(*read.frames[:3], *read.frames[1:3])
-                staged.append(
-                    read._replace(out=ADDRESSES + len(staged), frames=plain, time_major=False)
-                )
-                word = ADDRESSES + len(names) + self._passed + len(staged) - 1
+                out = ADDRESSES + len(staged)
+                staged.append(read._replace(out=out, frames=plain, time_major=False))
+                word = out + len(names) + self._passed
                 read = read._replace(ring=None, addresses=None, archive=None, packed=word)
             reads.append(read._replace(out=words[name]))
         host = self.starts.storage.writers[-1].device
-        return Gathering(
-            self.device.prepare(Gather(tuple(reads))),
-            host.prepare(Gather(tuple(staged))) if staged else None,
-            [read.steps * read.stack * read.width for read in staged],
-        )
+        target.host = host.prepare(Gather(tuple(staged))) if staged else None
+        target.staged = [read.steps * read.stack * read.width for read in staged]
+        target.gather = self.device.prepare(Gather(tuple(reads)))
+        return target.gather
 
     def _plan(self, given: bool, *answers: Array | None) -> Launch:
         """`answers` are Hindsight's scores and ends, whose dtypes the plan is made for."""
@@ -186,21 +185,13 @@ class Draw:
             sums = sums._replace(relabelled=goals.relabelled, scores=Numbers(None, scores))
             sums = sums._replace(ends=None if answers[1] is None else Flag.of(ends))
         views, noises = tuple(self._views.values()), tuple(self._noises.values())
-        plan = Plan(
-            self.starts.queue,
-            self._random,
-            given,
-            views,
-            noises,
-            numbers * self._spends,
-            goals,
-            sums,
-        )
+        spent = numbers * self._spends
+        plan = Plan(self.starts.queue, self._random, given, views, noises, spent, goals, sums)
         return self.device.prepare(plan)
 
     def fill(
         self,
-        gathering: Gathering,
+        target: Target,
         seating: Seating,
         tensors: Sequence[torch.Tensor],
         starts: Array | None = None,
@@ -210,7 +201,7 @@ class Draw:
 
         `tensors` are the batch's entries, and then those that were declared as `passed`.
         """
-        device = self.device
+        device, gather = self.device, target.gather or self._prepare(target)
         count, total, offset, seats = seating
         key: tuple[Any, ...] = (starts is not None,)
         if answers:
@@ -226,16 +217,14 @@ class Draw:
         if fault:
             return fault
         addresses = [tensor.data_ptr() for tensor in tensors]
-        if gathering.host is None:
-            gathering.launch(count, address, total, offset, seats, *addresses)
+        if target.host is None:
+            gather(count, address, total, offset, seats, *addresses)
         else:
             device.refuse_capture("a store on disk is read by the host")
             index = scratch.cpu()
-            rows = [np.empty(count * nbytes, np.uint8) for nbytes in gathering.staged]
-            gathering.host(
-                count, index.data_ptr(), count, 0, 0, *(part.ctypes.data for part in rows)
-            )
-            device.run(gathering.launch, (count, address, total, offset, seats, *addresses), rows)
+            rows = [np.empty(count * nbytes, np.uint8) for nbytes in target.staged]
+            target.host(count, index.data_ptr(), count, 0, 0, *map(address_of, rows))
+            device.run(gather, (count, address, total, offset, seats, *addresses), rows)
         device.release(scratch)
         return None
 

@@ -64,9 +64,8 @@ def check(
     cast = array.to(device.place, field.dtype)
     if _most(array.dtype) > 2 * _most(field.dtype) and field.dtype.is_floating_point:
         fits = (cast.isinf() == array.isinf().to(device.place)).all()
-        torch._assert_async(
-            fits, f"gpubuf: {label} takes {field.dtype}, in which its values overflow"
-        )
+        message = f"gpubuf: {label} takes {field.dtype}, in which its values overflow"
+        torch._assert_async(fits, message)
     return cast
 
 
@@ -92,6 +91,12 @@ def constant(name: str, value: Any, field: AnyField) -> np.ndarray:
 def is_ready(tensor: torch.Tensor, device: Device) -> bool:
     """Whether kernels can read a tensor where it lies."""
     return tensor.device == device.place and not tensor.is_sparse
+
+
+def require_all(holds: np.ndarray, message: str) -> None:
+    if len(wrong := np.flatnonzero(~holds)):
+        count = f"wrong: {len(wrong)} of {len(holds)}, the first at {wrong[0]}"
+        raise ValueError(f"{message} ({count})")
 
 
 def _limits(dtype: torch.dtype) -> tuple[int, int]:

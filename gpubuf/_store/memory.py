@@ -96,12 +96,7 @@ def _claim(file: BinaryIO) -> bool:
     return True
 
 
-def is_staged(store: Store, device: Device) -> bool:
-    """Whether the device's kernels cannot reach this store, so that rows pass through the host."""
-    return isinstance(store, Path) and not device.on_host
-
-
-def allocate(shape: tuple[int, int], store: Store, device: Any) -> torch.Tensor:
+def allocate(shape: tuple[int, ...], store: Store, device: Any) -> torch.Tensor:
     """Rows of bytes."""
     with torch.inference_mode(False):
         if isinstance(store, Path):
@@ -111,7 +106,7 @@ def allocate(shape: tuple[int, int], store: Store, device: Any) -> torch.Tensor:
         return device.state(shape, torch.uint8)
 
 
-def _on_disk(shape: tuple[int, int], folder: Path) -> np.ndarray:
+def _on_disk(shape: tuple[int, ...], folder: Path) -> np.ndarray:
     with open(folder / f"{uuid.uuid4().hex}.ring", "x+b") as file:
         _claim(file)
         if hasattr(os, "posix_fallocate"):  # a disk that filled up later would kill the process
@@ -127,7 +122,7 @@ def _remove(path: Path, owner: int) -> None:
         path.unlink(missing_ok=True)
 
 
-def _pinned(shape: tuple[int, int], runtime: Any, device: torch.device) -> torch.Tensor:
+def _pinned(shape: tuple[int, ...], runtime: Any, device: torch.device) -> torch.Tensor:
     """Pin ordinary pages: torch's pinned allocator would round the size up to a power of two."""
     nbytes = shape[0] * shape[1]
     if sys.platform == "linux":

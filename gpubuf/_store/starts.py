@@ -3,12 +3,12 @@
 from functools import cached_property
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from gpubuf._store import signals
 from gpubuf._store.device import Array, Launch
 from gpubuf._store.episodes import episodes_of
+from gpubuf._store.inputs import require_all
 from gpubuf._store.ledger import Ledger, mapped, spans
 from gpubuf._store.storage import Storage
 from gpubuf.errors import NotReady
@@ -91,9 +91,8 @@ class Starts:
 
     def variant(self, **changes: Any) -> "Starts":
         """The starts of a rule that differs from this one."""
-        return Starts(
-            self.storage, self.rule._replace(**changes), self.window, self.needs, self.subset
-        )
+        rule = self.rule._replace(**changes)
+        return Starts(self.storage, rule, self.window, self.needs, self.subset)
 
     def refresh(self) -> None:
         if self.follower is not None:
@@ -117,9 +116,8 @@ class Starts:
         if self.queue.begin is not None and self.queue.end is not None:
             return self.queue.begin, self.queue.end
         ledger = self.ledger
-        return ledger.oldest, (ledger.head - (self.rule.length - 1) * ledger.envs).clamp_min(
-            ledger.oldest
-        )
+        end = ledger.head - (self.rule.length - 1) * ledger.envs
+        return ledger.oldest, end.clamp_min(ledger.oldest)
 
     def any(self) -> bool:
         """Waits for a device."""
@@ -150,11 +148,7 @@ class Starts:
 
     def require(self, ids: Array, message: str) -> None:
         """Raise unless all are valid starts. Waits for a device."""
-        wrong = np.flatnonzero(to_numpy(self.tickets(ids)) < 0)
-        if len(wrong):
-            raise ValueError(
-                f"{message} (wrong: {len(wrong)} of {len(ids)}, the first at {wrong[0]})"
-            )
+        require_all(to_numpy(self.tickets(ids)) >= 0, message)
 
     def refuse_empty(self) -> NoReturn:
         held = f"the fullest env holds {self.ledger.lengths().max()} steps"

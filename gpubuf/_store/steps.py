@@ -10,6 +10,7 @@ from gpubuf import _arguments as arguments
 from gpubuf._store import inputs
 from gpubuf._store.device import Array
 from gpubuf._store.storage import Storage
+from gpubuf._store.writer import part_of
 from gpubuf.fields import BOUNDARY_FLAGS, MEANINGFUL
 from gpubuf_kernels.dtypes import NUMPY_DTYPES
 
@@ -91,7 +92,7 @@ class StepChecks:
             final = self._at_each_step(final, leading) if episode else final
             finals = self.finals(final, values, leading, axes)
         if not lanes:
-            values, finals = ({k: v[:, None] for k, v in part.items()} for part in (values, finals))
+            values, finals = (part_of(part, np.s_[:, None]) for part in (values, finals))
         return Rollout(values, length, envs, finals)
 
     def _envs(self, env: Any) -> tuple[Array | None, tuple[int, ...]]:
@@ -129,8 +130,6 @@ class StepChecks:
         for name, array in arrays.items():
             if array.shape == leading[1:] + self._fields[name].shape:
                 array = self._one(name, array, leading[1:], "envs")
-                spread: Any = (
-                    np.broadcast_to if isinstance(array, np.ndarray) else torch.broadcast_to
-                )
-                arrays[name] = spread(array, leading + self._fields[name].shape)
+                library: Any = np if isinstance(array, np.ndarray) else torch
+                arrays[name] = library.broadcast_to(array, leading + self._fields[name].shape)
         return arrays

@@ -1,6 +1,7 @@
 """All the fields' rings together, and the ledger that says what they hold."""
 
 import threading
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,8 +12,8 @@ import torch
 from gpubuf._store import memory, signals
 from gpubuf._store.device import Array, Device, Launch
 from gpubuf._store.ledger import MOST_EPISODIC, Ledger
-from gpubuf._store.rings import Allocation, Ring, stored_shape
-from gpubuf._store.writer import Writer
+from gpubuf._store.rings import Ring, stored_shape
+from gpubuf._store.writer import Writer, part_of
 from gpubuf.fields import BOUNDARY_FLAGS, AnyField, Store
 from gpubuf_kernels.move.gather import ADDRESSES, Gather
 
@@ -58,14 +59,26 @@ class Storage:
 
         rows = capacity // envs * envs
         episodic = any(flag in fields for flag in BOUNDARY_FLAGS)
-        allocation = Allocation(fields, envs, rows, store, device, mapped)
-        index = memory.Need("(index)", "device", Ledger.bytes_for(envs, rows, episodic))
-        needs = [*allocation.needs.values(), index]
+        self.rings = {
+            name: Ring(name, field, envs, rows, None if name in mapped else store, device)
+            for name, field in fields.items()
+        }
+        needs = [ring.need for ring in self.rings.values() if ring.need]
+        needs.append(memory.Need("(index)", "device", Ledger.bytes_for(envs, rows, episodic)))
         memory.check_room(needs, device)
         if episodic and rows > MOST_EPISODIC:
             raise ValueError(f"with episodes, capacity can be at most 2^32, not {capacity}")
         self.nbytes = sum(need.nbytes for need in needs)
-        self.rings, self.ledger = _allocated(allocation, needs, device, envs, rows, origin, eras)
+        try:
+            with device.lock, device:
+                for name in fields:
+                    self.rings[name].allocate()
+                self.ledger = Ledger(device, envs, rows, self.rings, origin, eras)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            # Whoever handles the error must get back what was allocated before it.
+            self.rings.clear()
+            traceback.clear_frames(error.__traceback__)
+            raise memory.too_big(needs, str(error).split(". ")[0]) from None
 
         cursors = self.ledger.cursors
         reachable = {name: ring for name, ring in self.rings.items() if not ring.staged}
@@ -172,10 +185,7 @@ class Storage:
         with self.device.lock:
             self.permit_change()
             for start in range(skip, length, block):
-                some, ends = (
-                    {k: v[start : start + block] for k, v in d.items()}
-                    for d in (values, finals or {})
-                )
+                some, ends = (part_of(d, slice(start, start + block)) for d in (values, finals))
                 self.append(some, min(block, length - start), envs, None, ends, skip)
                 skip = 0
 
@@ -221,21 +231,3 @@ class Storage:
             index = index if ring.archive else index % self.ledger.capacity
             self._readers[key](count, index.data_ptr(), count, 0, 0, out.data_ptr())
         return out
-
-
-def _allocated(
-    allocation: Allocation, needs: list[memory.Need], device: Device, *numbering: Any
-) -> tuple[dict[str, Ring], Ledger]:
-    """All of it, or none."""
-
-    def everything() -> tuple[dict[str, Ring], Ledger]:
-        envs, capacity, origin, eras = numbering
-        with device.lock, device:
-            rings = allocation.rings()
-            return rings, Ledger(device, envs, capacity, rings, origin, eras)
-
-    try:
-        return everything()
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        cause = str(error).split(". ")[0]
-    raise memory.too_big(needs, cause)  # out here, no traceback keeps the allocated part alive

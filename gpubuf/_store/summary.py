@@ -13,10 +13,9 @@ from gpubuf_kernels.dtypes import to_numpy
 
 def live_units(storage: Storage, archive: Archive) -> tuple[np.ndarray, np.ndarray]:
     """For each env, the first unit that is still needed, and the next to be written."""
-    oldest, head = (
-        ids.to(archive.cursor.device) for ids in (storage.ledger.oldest, storage.ledger.head)
-    )
-    return to_numpy(first_unit(archive, oldest, head)), to_numpy(archive.cursor).copy()
+    ledger, place = storage.ledger, archive.cursor.device
+    first = first_unit(archive, ledger.oldest.to(place), ledger.head.to(place))
+    return to_numpy(first), to_numpy(archive.cursor).copy()
 
 
 def compression_ratio(storage: Storage, name: str) -> float:
@@ -24,10 +23,8 @@ def compression_ratio(storage: Storage, name: str) -> float:
     ring, count = storage.rings[name], int(storage.ledger.lengths().sum())
     assert ring.archive is not None
     first, end = live_units(storage, ring.archive)
-    used = (
-        int((end - first).sum()) * ring.archive.geometry.unit
-        + count * 8 * ring.archive.entries.shape[1]
-    )
+    used = int((end - first).sum()) * ring.archive.geometry.unit
+    used += count * ring.archive.entries[0].nbytes
     return count * ring.field.nbytes / used if count else float("nan")
 
 

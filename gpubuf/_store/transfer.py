@@ -48,12 +48,8 @@ def transfer(
     """
     new = target.ledger
     slots = np.split(np.arange(new.envs), np.cumsum([len(envs) for _, envs in sources])[:-1])
-    oldest, firsts, closed = (
-        np.zeros(new.envs, np.int64),
-        np.full(new.envs, -1),
-        np.ones(new.envs, bool),
-    )
-    kept = []
+    oldest, firsts = np.zeros(new.envs, np.int64), np.full(new.envs, -1)
+    closed, kept = np.ones(new.envs, bool), []
     for (source, envs), lanes in zip(sources, slots, strict=True):
         old = source.ledger
         with source.device.lock, source.device:
@@ -61,10 +57,8 @@ def transfer(
             begin = to_numpy(old.head)[envs] - lengths * old.envs
             oldest[lanes] = new.origin + (begin - old.origin) // old.envs * new.envs + lanes
             if old.episodic:
-                first = to_numpy(
-                    old.episodes(torch.from_numpy(begin).to(source.device.place))[:, 0]
-                )
-                lost = (begin - first) // old.envs
+                bounds = old.episodes(torch.from_numpy(begin).to(source.device.place))
+                lost = (begin - to_numpy(bounds[:, 0])) // old.envs
                 firsts[lanes] = np.where(lengths > 0, oldest[lanes] - lost * new.envs, -1)
             closed[lanes] = to_numpy(old.closed)[envs] & old.episodic
             kept.append((begin, lengths))
@@ -93,11 +87,8 @@ def _copy_steps(
             given = dict(zip(names, source.read(names, ids), strict=True))
             values = opening_flags(target, old.opens(ids)) if old.episodic else {}
         for name, value in given.items():
-            values[name] = inputs.check(
-                f"field {name!r}", value, target.fields[name], tuple(ids.shape), target.device
-            )
-        values |= {
-            name: np.broadcast_to(value, (*ids.shape, *value.shape))
-            for name, value in constants.items()
-        }
+            field = target.fields[name]
+            values[name] = inputs.check(f"field {name!r}", value, field, ids.shape, target.device)
+        for name, constant in constants.items():
+            values[name] = np.broadcast_to(constant, (*ids.shape, *constant.shape))
         target.extend(values, len(steps), lanes[envs])

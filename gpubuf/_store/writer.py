@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -12,6 +13,10 @@ from gpubuf_kernels.ledger.cursors import Cursors
 from gpubuf_kernels.move.write import STAGED, VALUES, Append, Overwrite
 
 MOST_BUCKETS = 1 << 24  # in the hash tables of one launch of the GPU's encoder
+
+
+def part_of(values: Mapping[str, Array] | None, index: Any) -> dict[str, Array]:
+    return {name: array[index] for name, array in (values or {}).items()}
 
 
 class Writer:
@@ -62,10 +67,9 @@ class Writer:
             for start in range(0, lanes, self._most_lanes):
                 part = slice(start, start + self._most_lanes)
                 index = part if length is None else (slice(None), part)
-                some, ends = ({k: v[index] for k, v in d.items()} for d in (values, finals or {}))
-                self.append(
-                    some, length, envs[part], None if mask is None else mask[part], ends, skip
-                )
+                some, ends = part_of(values, index), part_of(finals, index)
+                chosen = None if mask is None else mask[part]
+                self.append(some, length, envs[part], chosen, ends, skip)
             return
         arrays = [envs, mask, *map(values.get, self._names)]
         arrays += map(finals.get, self._written) if finals else self._no_finals

@@ -38,11 +38,8 @@ class Columns:
             for key in path:
                 value = value[key]
             if type(value) is torch.Tensor:
-                ready = (
-                    value.dtype is dtype
-                    and value.device == self._tensor_place
-                    and not value.requires_grad
-                )
+                ready = value.dtype is dtype and value.device == self._tensor_place
+                ready = ready and not value.requires_grad
             else:
                 ready = type(value) is np.ndarray and value.dtype is host_dtype
             if not (ready and rows is None and value.shape == shape):
@@ -110,11 +107,6 @@ class Copies:
             not torch.equal(_bytes(kept)[envs].cpu(), _bytes(values[name])[envs].cpu())
             for name, kept in self.arrays.items()
         )
-
-
-def rows_of(values: Mapping[str, Array], envs: np.ndarray) -> dict[str, Array]:
-    """The rows [n, ...] of these envs [n]."""
-    return {name: value[envs] for name, value in values.items()}
 
 
 def _bytes(array: Array) -> torch.Tensor:

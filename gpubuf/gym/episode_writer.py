@@ -11,8 +11,9 @@ from gymnasium.vector import AutoresetMode
 
 from gpubuf._store import inputs
 from gpubuf._store.device import Array, Device
+from gpubuf._store.writer import part_of
 from gpubuf.buffer import Buffer
-from gpubuf.gym.columns import Columns, Copies, rows_of
+from gpubuf.gym.columns import Columns, Copies
 from gpubuf.gym.leaves import Keys
 from gpubuf.gym.pauses import Pauses
 from gpubuf_kernels.dtypes import NUMPY_DTYPES, to_numpy, to_tensor
@@ -170,10 +171,8 @@ class EpisodeWriter:
     def _make_way(self, envs: Array | None, mask: Array | None) -> None:
         """Someone else is about to add steps to these envs, so their episodes end here."""
         everyone = np.arange(self._buffer.num_envs)
-        taken = np.isin(
-            everyone,
-            (everyone if envs is None else to_numpy(envs))[... if mask is None else to_numpy(mask)],
-        )
+        listed = everyone if envs is None else to_numpy(envs)
+        taken = np.isin(everyone, listed if mask is None else listed[to_numpy(mask)])
         foreign, self._foreign = self._foreign, None
         ours = taken if foreign is None else taken & ~foreign
         try:
@@ -199,7 +198,7 @@ class EpisodeWriter:
             self._final.keep(self._observations.checked(finals))
             known[:] = True
         if played_on is not None:
-            self._final.replace(played_on, rows_of(arrived, played_on))
+            self._final.replace(played_on, part_of(arrived, played_on))
             known[played_on] = True
         return self._final.arrays, known
 
@@ -209,7 +208,7 @@ class EpisodeWriter:
         partial = len(envs) < len(everyone)
         if partial and self._observations.rows_in(observation) == len(envs):  # as EnvPool gives
             rows = self._observations.checked(observation, len(envs))
-            pauses = self._pauses or self._set_up(rows_of(rows, np.zeros_like(everyone)))
+            pauses = self._pauses or self._set_up(part_of(rows, np.zeros_like(everyone)))
         else:
             rows = self._observations.checked(observation)
             pauses = self._pauses or self._set_up(rows)
@@ -218,8 +217,8 @@ class EpisodeWriter:
                 if self._mode is not AutoresetMode.NEXT_STEP:
                     envs = everyone
                 else:  # noise looks like a reset too, so one that is due may still come
-                    self._restart(others, rows_of(rows, others))
-            rows = rows_of(rows, envs) if len(envs) < len(everyone) else rows
+                    self._restart(others, part_of(rows, others))
+            rows = part_of(rows, envs) if len(envs) < len(everyone) else rows
         if len(envs):
             self._restart(envs, rows)
             pauses.lift(envs)

@@ -1,9 +1,8 @@
 """What all samplers share: their options, and the calls that make a batch."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 import torch
@@ -11,14 +10,15 @@ import torch
 from gpubuf import _arguments as arguments
 from gpubuf._eager import eager
 from gpubuf._store import inputs, signals
-from gpubuf._store.batches import Batch, Batches, Output
+from gpubuf._store.batches import Batch, Batches
 from gpubuf._store.device import Array
-from gpubuf._store.draw import Delivery, Draw, Gathering, Seating
+from gpubuf._store.draw import Delivery, Draw, Seating, Target
 from gpubuf._store.episodes import subset_steps
 from gpubuf._store.starts import Remaining, Starts
 from gpubuf.buffer import Buffer
 from gpubuf.fields import AnyField, Image
 from gpubuf.samplers import states
+from gpubuf.samplers.offsets import Offsets
 from gpubuf.samplers.options import Options
 from gpubuf.samplers.pixels import Pixels, delivery_of
 from gpubuf.selectors import Selector
@@ -29,15 +29,6 @@ PixelForms: TypeAlias = Pixels | Mapping[str, Pixels | None] | None
 
 DEFAULT_PIXELS = Pixels()
 ATTEMPTS = 4  # at a draw under which the buffer changes
-
-
-@dataclass
-class Target:
-    """The batches that a sampler fills: its own, or those of a `Mix`."""
-
-    names: list[str]
-    constants: Mapping[str, tuple[Output, torch.Tensor]]  # the entries that are not the sampler's
-    gathering: Gathering | None = None
 
 
 @eager
@@ -56,6 +47,9 @@ class Sampler(Options):
         subset: ids, one in each of the only episodes to draw from.
         seed: by default, drawn from torch's global generator and the distributed rank.
     """
+
+    _ELSEWHERE: ClassVar = {name: f"pixels=Pixels({name}=...)" for name in vars(DEFAULT_PIXELS)}
+    _ELSEWHERE["beta"] = "sampler.selector.beta"
 
     def __init__(
         self,
@@ -77,11 +71,8 @@ class Sampler(Options):
         fields = buffer.fields
         named = arguments.names("keys", fields if keys is None else keys, [*fields, "id"])
         self.keys = tuple(key for key in named if key in fields)
-        self._storage, self._device, self._ledger = (
-            buffer._storage,
-            buffer._device,
-            buffer._storage.ledger,
-        )
+        self._storage = storage = buffer._storage
+        self._device, self._ledger = storage.device, storage.ledger
         with self._device.lock, self._device:
             self._random = self._device.constant([states.key_for(seed), 0, 0])
             self._subset = None
@@ -107,6 +98,10 @@ class Sampler(Options):
         """How many earlier steps the stacked frames of these fields reach back."""
         return max((self._delivery(key).stack - 1 for key in keys), default=0)
 
+    def _reach_back(self, fields: Mapping[str, Offsets]) -> int:
+        """The same for fields that are read at offsets."""
+        return max((f.behind + self._history([key]) for key, f in fields.items()), default=0)
+
     def _begin(self, rule: Rule, window: int, needs: str) -> Draw:
         """`needs` says what a start takes, for error messages."""
         if (rule.back or not rule.crosses) and not self._ledger.episodic:
@@ -116,10 +111,9 @@ class Sampler(Options):
             )
         needs += f", and up to {rule.back} earlier ones of its episode" * bool(rule.back)
         needs += ", in the subset" * (self._subset is not None)
+        rule = rule._replace(stride=self.stride)
         with self._device.lock, self._device:
-            self._starts = Starts(
-                self._storage, rule._replace(stride=self.stride), window, needs, self._subset
-            )
+            self._starts = Starts(self._storage, rule, window, needs, self._subset)
         self._draw = Draw(self._starts, self._random)
         return self._draw
 
@@ -130,7 +124,7 @@ class Sampler(Options):
             with self._device.lock, self._device:
                 selector._attach(self._starts, self._random)
         self._batches = Batches(self._device, self._draw.outputs)
-        self._target = Target(list(self._draw.outputs), {})
+        self._target = Target(self._draw.outputs)
 
     def ready(self) -> bool:
         """Whether `sample` has something to draw. Waits for a device."""
@@ -188,27 +182,21 @@ class Sampler(Options):
         with device.lock, device:
             if device.inherited:
                 self._settle_in()
-            if target.gathering is None:
-                target.gathering = self._draw.gather_into(target.names, target.constants)
             for _ in range(ATTEMPTS):
                 changes, starts, passed = ledger.changes, given, tensors
                 self._starts.refresh()
                 if selector is not None:
                     starts, described = selector._choose(seating[0], given)
                     passed = [*tensors, *described]
-                fault = self._run(target.gathering, seating, passed, starts)
+                fault = self._run(target, seating, passed, starts)
                 if ledger.changes == changes:  # the lock keeps threads out, but not handlers
                     return self._explain(fault, starts, given) if fault else None
         raise RuntimeError("the buffer changes during every draw; a callback must not add to it")
 
     def _run(
-        self,
-        gathering: Gathering,
-        seating: Seating,
-        tensors: Sequence[torch.Tensor],
-        starts: Array | None,
+        self, target: Target, seating: Seating, tensors: list[torch.Tensor], starts: Array | None
     ) -> int | None:
-        return self._draw.fill(gathering, seating, tensors, starts)
+        return self._draw.fill(target, seating, tensors, starts)
 
     def _explain(self, fault: int, starts: Any, given: Array | None) -> None:
         if fault == NOTHING_TO_DRAW:

@@ -58,13 +58,11 @@ class Clips(Sampler):
         self.pad = arguments.choice("pad", pad, ("edge", "zeros", None))
         given = check_offsets(offsets, self._storage, pad)
         self.offsets = MappingProxyType(dict(offsets))
-        fields = dict.fromkeys(self.keys, Offsets(View(), (), 0, 0)) | given
+        fields = dict.fromkeys(self.keys, Offsets()) | given
         lead = max((field.behind for field in fields.values()), default=0)
         length = 1 + max((field.ahead for field in fields.values()), default=0)
         acts = max((1 + field.ahead for key, field in fields.items() if is_result(key)), default=0)
-        back = max(
-            (field.behind + self._history([key]) for key, field in fields.items()), default=0
-        )
+        back = self._reach_back(fields)
         if pad is not None:
             rule = Rule(length, acts=min(acts, 1), back=back)
             needs = f"{length} steps of one episode, or a closed episode"

@@ -1,6 +1,6 @@
 """Transitions whose goals are replaced by what was really achieved."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from gpubuf._eager import eager
 from gpubuf._store import inputs
 from gpubuf._store.batches import Batches, Output
 from gpubuf._store.device import Array
-from gpubuf._store.draw import Draw, Gathering, Seating
+from gpubuf._store.draw import Draw, Seating, Target
 from gpubuf.buffer import Buffer
 from gpubuf.fields import Image
 from gpubuf.samplers.base import DEFAULT_PIXELS, PixelForms, Sampler
@@ -113,9 +113,8 @@ class Hindsight(Transitions):
             return super()._observe(name, key, view, shape)
         # A new goal stands still, so its frame fills a stack.
         delivery, chooser = self._delivery(key), self._goals.relabelled
-        goal = _still(self._draw, view.steps * delivery.stack)._replace(
-            chooser=chooser, chosen=True
-        )
+        goal = _still(self._goals, view.steps * delivery.stack)
+        goal = goal._replace(chooser=chooser, chosen=True)
         kept = view._replace(chooser=chooser, chosen=False)
         self._draw.fetch(name, key, kept, delivery, shape, instead=(self.achieved, goal))
 
@@ -129,11 +128,7 @@ class Hindsight(Transitions):
         return n_step
 
     def _run(
-        self,
-        gathering: Gathering,
-        seating: Seating,
-        tensors: Sequence[torch.Tensor],
-        starts: Array | None,
+        self, target: Target, seating: Seating, tensors: list[torch.Tensor], starts: Array | None
     ) -> int | None:
         """Callbacks see every row, so that shapes do not depend on which are relabelled."""
         steps, count, questions = min(self._n_step, self._ledger.ring), seating[0], self._questions
@@ -143,17 +138,16 @@ class Hindsight(Transitions):
             self._captured.append(questions)
         rows = questions.steps * count
         asked = questions.batches.tensors(rows)
-        if fault := questions.draw.fill(questions.gathering, (count, count, 0, 0), asked, starts):
+        if fault := questions.draw.fill(questions.target, (count, count, 0, 0), asked, starts):
             return fault
         achieved, desired, *rest = questions.batches.finish(asked).values()
         ends = None
         if self.terminated_fn is not None:  # it gets copies of its own, and so may work in place
             ends = self._answer("terminated_fn", self.terminated_fn(*rest[-2:]), rows, 1)
-        scores: Array = self.reward_fn(
-            achieved, desired, **dict(zip(self.reward_keys, rest, strict=False))
-        )
+        further = dict(zip(self.reward_keys, rest, strict=False))
+        scores: Array = self.reward_fn(achieved, desired, **further)
         scores = self._answer("reward_fn", scores, rows, prod(self.buffer.fields["reward"].shape))
-        return self._draw.fill(gathering, seating, tensors, starts, (scores, ends))
+        return self._draw.fill(target, seating, tensors, starts, (scores, ends))
 
     def _answer(self, name: str, answer: Any, rows: int, width: int) -> Array:
         """A callback's result, which must be `[N]` or `[N, W]`."""
@@ -169,13 +163,9 @@ class Hindsight(Transitions):
         return answer
 
 
-def _still(draw: Draw, count: int) -> View:
+def _still(goals: Goals, count: int) -> View:
     """The goal's step, so many times."""
-    assert draw.goals is not None
-    if count == 1:
-        return View(draw.goals.goal)
-    with draw.device.lock, draw.device:
-        return View(draw.goals.goal, count, offsets=draw.device.state(count))
+    return View(goals.goal, count, stride=int(count == 1))
 
 
 class _Questions:
@@ -186,9 +176,9 @@ class _Questions:
         self.draw = draw = Draw(sampler._starts, sampler._random, spends=False)
         draw.goals = sampler._goals._replace(relabelled=draw.reserve(1), goal=draw.reserve(8))
         later = View(steps=steps, shift=1, bounded=True)
-        goals = [(sampler.achieved, later), (sampler.achieved, _still(draw, steps))]
+        goals = [(sampler.achieved, later), (sampler.achieved, _still(draw.goals, steps))]
         fetches = goals + [(key, later) for key in sampler.reward_keys]
         for number, (key, view) in enumerate(fetches + goals * (sampler.terminated_fn is not None)):
             draw.fetch(str(number), key, view, None, (steps,), time_major=True)
-        self.gathering = draw.gather_into(list(draw.outputs))
+        self.target = Target(draw.outputs)
         self.batches = Batches(device, {k: o._replace(before=()) for k, o in draw.outputs.items()})

@@ -1,7 +1,6 @@
 """Rows of several samplers in one batch."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +9,9 @@ import torch
 from gpubuf import _arguments as arguments
 from gpubuf._eager import eager
 from gpubuf._store.batches import Batch, Batches, Output
-from gpubuf._store.draw import Seating
+from gpubuf._store.draw import Seating, Target
 from gpubuf.errors import NotReady
-from gpubuf.samplers.base import Sampler, Target
+from gpubuf.samplers.base import Sampler
 from gpubuf.samplers.options import Options, constructor
 
 FILLS = {"weight": 1.0, "mask": True, "relabelled": False, "start_id": -1}
@@ -82,9 +81,8 @@ class Mix(Options):
             try:
                 sampler._require_ready()
             except NotReady as error:
-                raise NotReady(
-                    f"sampler {self.samplers.index(sampler)} of the Mix has {error}"
-                ) from None
+                index = self.samplers.index(sampler)
+                raise NotReady(f"sampler {index} of the Mix has {error}") from None
         tensors = self._batches.tensors(sum(seats.counts), out)
         # One buffer's lock at a time, so that mixes in other orders cannot deadlock.
         for sampler, target, seating in seats.sources:
@@ -94,11 +92,8 @@ class Mix(Options):
     def _seat(self, counts: tuple[int, ...]) -> _Seats:
         seats, device = self._seats, self._device
         with device.lock, device:
-            if (
-                not counts
-                or counts != seats.counts
-                or not (device.capturing or device.stream == seats.stream)
-            ):
+            at_hand = device.capturing or device.stream == seats.stream
+            if not (counts and counts == seats.counts and at_hand):
                 seats = self._seats = self._new_seats(self._check(counts))
             if device.capturing:
                 self._captured.append(seats)
@@ -111,17 +106,12 @@ class Mix(Options):
         if self.interleave:
             centres = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
             table = self._device.upload(centres.argsort(kind="stable").argsort())
-        sources = [
-            (
-                sampler,
-                target,
-                (count, total, offset, 0 if table is None else table.data_ptr() + 8 * offset),
-            )
-            for sampler, target, count, offset in zip(
-                self.samplers, self._targets, counts, accumulate(counts, initial=0), strict=False
-            )
-            if count
-        ]
+        sources, offset = [], 0
+        for sampler, target, count in zip(self.samplers, self._targets, counts, strict=True):
+            if count:
+                seats = 0 if table is None else table[offset:].data_ptr()
+                sources.append((sampler, target, (count, total, offset, seats)))
+            offset += count
         return _Seats(counts, sources, table, self._device.stream)
 
     def __repr__(self) -> str:
@@ -150,7 +140,7 @@ def _target(sampler: Sampler, index: int, outputs: Mapping[str, Output]) -> Targ
         for name in (name for name in outputs if name not in sampler._draw.outputs):
             output, value = outputs[name], index if name == "source" else FILLS[name]
             constants[name] = output, device.constant(np.full(output.after, value), output.dtype)
-    return Target(list(outputs), constants)
+    return Target(outputs, constants)
 
 
 def _common_outputs(samplers: tuple[Sampler, ...]) -> dict[str, Output]:
@@ -163,9 +153,7 @@ def _common_outputs(samplers: tuple[Sampler, ...]) -> dict[str, Output]:
                     f"earlier one {outputs[name].describe()}"
                 )
     for index, sampler in enumerate(samplers):
-        if lacking := [
-            name for name in outputs if name not in sampler._draw.outputs and name not in FILLS
-        ]:
+        if lacking := sorted(outputs.keys() - sampler._draw.outputs.keys() - FILLS.keys()):
             raise ValueError(
                 f"Mix needs the same keys from all, and sampler {index} lacks {lacking}"
             )

@@ -1,6 +1,6 @@
 """Fields that are read at chosen distances from a row's start."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,10 @@ FARTHEST = 1 << 30
 
 
 class Offsets(NamedTuple):
-    view: View
-    shape: tuple[int, ...]
-    behind: int  # how far they reach before the start
-    ahead: int
+    view: View = View()
+    shape: tuple[int, ...] = ()
+    behind: int = 0  # how far they reach before the start
+    ahead: int = 0
 
 
 def check_offsets(offsets: Any, storage: Storage, pad: str | None) -> dict[str, Offsets]:
@@ -27,12 +27,7 @@ def check_offsets(offsets: Any, storage: Storage, pad: str | None) -> dict[str, 
             f"offsets must map field names to integers or arrays of them, not {offsets!r}"
         )
     arguments.names("offsets", offsets, storage.fields)
-    return dict(_checked(offsets, storage, pad))
-
-
-def _checked(
-    offsets: Mapping[str, Any], storage: Storage, pad: str | None
-) -> Iterator[tuple[str, Offsets]]:
+    checked = {}
     tables: dict[bytes, torch.Tensor] = {}  # fields with the same offsets share their view
     for key, given in offsets.items():
         try:
@@ -52,4 +47,5 @@ def _checked(
                 tables[flat.tobytes()] = storage.device.constant(flat)
         edge = {"bounded": True, "zeros": pad == "zeros", "acts": is_result(key)} if pad else {}
         view = View(steps=flat.size, offsets=tables[flat.tobytes()], **edge)  # type: ignore[arg-type]
-        yield key, Offsets(view, steps.shape, behind, ahead)
+        checked[key] = Offsets(view, steps.shape, behind, ahead)
+    return checked

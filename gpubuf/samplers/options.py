@@ -4,10 +4,9 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from gpubuf._arguments import hint, refuse_unknown
-from gpubuf.samplers.pixels import Pixels
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
@@ -20,9 +19,7 @@ def constructor(init: Constructor) -> Constructor:
     def checked(self: Any, *args: Any, **given: Any) -> None:
         name = type(self).__name__
         if unknown := [option for option in given if option not in options]:
-            meant = hint(unknown[0], options)
-            if "pixels" in options and hasattr(Pixels, unknown[0]):
-                meant = f". Did you mean pixels=Pixels({unknown[0]}=...)?"
+            meant = hint(unknown[0], options, self._ELSEWHERE)
             raise TypeError(f"{name} has no option {unknown[0]!r}{meant}")
         try:
             init(self, *args, **given)
@@ -38,6 +35,7 @@ def constructor(init: Constructor) -> Constructor:
 
 class Options:
     _SETTABLE: frozenset[str] = frozenset()
+    _ELSEWHERE: ClassVar[dict[str, str]] = {}  # where other objects' options are set
     _fixed: frozenset[str] = frozenset()
     _named: list[str]  # the options that were given
 
@@ -45,10 +43,8 @@ class Options:
         if name in self._fixed:
             kind = type(self).__name__
             raise AttributeError(f"{name!r} is fixed once a {kind} is made; make another {kind}")
-        if name == "beta":
-            raise AttributeError("beta belongs to the selector: set sampler.selector.beta")
         if self._fixed:
-            refuse_unknown(self, name)
+            refuse_unknown(self, name, self._ELSEWHERE)
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:

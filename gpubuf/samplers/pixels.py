@@ -65,12 +65,12 @@ class Pixels:
             raise ValueError(f"std must be positive, not {self.std}")
         if self.dtype is torch.uint8 and (mean or std):
             raise ValueError("mean and std need a float dtype: uint8 gives the bytes unscaled")
+        crop = self.crop and tuple(arguments.integer("each side of crop", s, 1) for s in self.crop)
         vars(self).update(
             range=ends,
             stack=arguments.integer("stack", self.stack, 1),
             shift=arguments.integer("shift", self.shift, 0, MOST_SHIFT),
-            crop=self.crop
-            and tuple(arguments.integer("each side of crop", s, 1) for s in self.crop),
+            crop=crop,
             mean=mean,
             std=std,
         )

@@ -27,12 +27,8 @@ def key_for(seed: int | None) -> int:
     if seed is not None:
         return _key([arguments.integer("seed", seed, -(1 << 63))])
     ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return _key(
-        [
-            int(torch.randint(1 << 62, (), device="cpu")),
-            torch.distributed.get_rank() if ranked else 0,
-        ]
-    )
+    rank = torch.distributed.get_rank() if ranked else 0
+    return _key([int(torch.randint(1 << 62, (), device="cpu")), rank])
 
 
 def key_for_worker(random: list[int]) -> int:
@@ -42,11 +38,8 @@ def key_for_worker(random: list[int]) -> int:
 
 
 def state_of(starts: Starts, random: torch.Tensor, selector: Selector | None) -> dict[str, Any]:
-    state: dict[str, Any] = {
-        "random": random.to("cpu", copy=True),
-        "selector": None,
-        "selector_state": {},
-    }
+    state: dict[str, Any] = {"random": random.to("cpu", copy=True)}
+    state |= {"selector": None, "selector_state": {}}
     if selector is not None:
         state |= {"selector": type(selector).__name__, "selector_state": selector.state_dict()}
     if state["selector_state"]:  # it names starts, so it fits only the same ones
@@ -55,23 +48,16 @@ def state_of(starts: Starts, random: torch.Tensor, selector: Selector | None) ->
 
 
 def restore(state: Any, starts: Starts, random: torch.Tensor, selector: Selector | None) -> None:
-    if not isinstance(state, Mapping) or not state.keys() >= {
-        "random",
-        "selector",
-        "selector_state",
-    }:
+    if not (isinstance(state, Mapping) and {"random", "selector", "selector_state"} <= {*state}):
         raise ValueError("this is not the state_dict of a sampler")
     name = None if selector is None else type(selector).__name__
     if state["selector"] != name:
         raise ValueError(f"the state is for select={state['selector']}, not select={name}")
     if "starts" in state:
-        ours = _description(starts)
-        if other := [
-            f"{k} is {v}, not {ours.get(k)}" for k, v in state["starts"].items() if v != ours.get(k)
-        ]:
-            raise ValueError(
-                f"the state is for a sampler with other options: there, {'; '.join(other)}"
-            )
+        ours, theirs = _description(starts), state["starts"].items()
+        other = "; ".join(f"{k} is {v}, not {ours.get(k)}" for k, v in theirs if v != ours.get(k))
+        if other:
+            raise ValueError(f"the state is for a sampler with other options: there, {other}")
         _check_witnesses(state["steps"], starts.storage)
     if selector is not None:
         selector.load_state_dict(state["selector_state"])
@@ -79,16 +65,14 @@ def restore(state: Any, starts: Starts, random: torch.Tensor, selector: Selector
 
 
 def _description(starts: Starts) -> dict[str, Any]:
-    subset = None if starts.subset is None else _checksum(starts.subset - starts.ledger.origin)
-    return starts.rule._asdict() | {
-        "envs": starts.ledger.envs,
-        "window": starts.window,
-        "subset": subset,
-    }
+    firsts = starts.subset
+    subset = None if firsts is None else crc32(to_numpy(firsts - starts.ledger.origin).tobytes())
+    sizes = {"envs": starts.ledger.envs, "window": starts.window}
+    return starts.rule._asdict() | sizes | {"subset": subset}
 
 
-def _checksum(values: torch.Tensor) -> int:
-    return crc32(to_numpy(values).tobytes())
+def _checksums(storage: Storage, name: str, ids: torch.Tensor) -> list[int]:
+    return [crc32(row.tobytes()) for row in to_numpy(storage.read_one(name, ids))]
 
 
 def _comparable(storage: Storage) -> list[str]:
@@ -105,35 +89,21 @@ def _witnesses(storage: Storage) -> dict[str, Any]:
     filled = np.flatnonzero(lengths)
     envs = filled[np.linspace(0, len(filled) - 1, WITNESSES * bool(len(filled))).astype(int)]
     ages = 1 + (lengths[envs] - 1) * np.arange(len(envs)) ** 2 // WITNESSES**2
-    ids = torch.from_numpy(to_numpy(ledger.head)[envs] - ages * ledger.envs).to(
-        storage.device.place
-    )
-    names = _comparable(storage)
-    sums = {
-        k: list(map(_checksum, rows))
-        for k, rows in zip(names, storage.read(names, ids), strict=True)
-    }
-    return {
-        "positions": (ids - ledger.origin).tolist(),
-        "ids": ledger.public(ids).tolist(),
-        "sums": sums,
-    }
+    ids = ledger.head.new_tensor(to_numpy(ledger.head)[envs] - ages * ledger.envs)
+    sums = {name: _checksums(storage, name, ids) for name in _comparable(storage)}
+    positions = (ids - ledger.origin).tolist()
+    return {"positions": positions, "ids": ledger.public(ids).tolist(), "sums": sums}
 
 
 def _check_witnesses(saved: Mapping[str, Any], storage: Storage) -> None:
     ledger = storage.ledger
-    ids = (
-        torch.tensor(saved["positions"], dtype=torch.int64, device=storage.device.place)
-        + ledger.origin
-    )
+    ids = ledger.head.new_tensor(saved["positions"]) + ledger.origin
     live = (ids >= ledger.oldest[ids % ledger.envs]) & (ids < ledger.head[ids % ledger.envs])
-    foreign = live & (
-        ledger.public(ids) != ids.new_tensor(saved["ids"])
-    )  # the same id is the same step
+    # The same id is the same step, which needs no comparison.
+    foreign = live & (ledger.public(ids) != ids.new_tensor(saved["ids"]))
     rows = foreign.nonzero()[:, 0].tolist()
     for name in saved["sums"].keys() & _comparable(storage):
-        found = list(map(_checksum, storage.read([name], ids[foreign])[0]))
-        if found != [saved["sums"][name][row] for row in rows]:
+        if _checksums(storage, name, ids[foreign]) != [saved["sums"][name][row] for row in rows]:
             raise ValueError(
                 f"the state is for another buffer: this one's steps differ in {name!r}. Load the "
                 "buffer that was saved with it."

@@ -108,17 +108,11 @@ class Transitions(Sampler):
                 f"offsets cannot name {summed}, which are sums here; Clips gives them step by step"
             )
 
-        now = {key: Offsets(View(), (), 0, 0) for key in self.keys if key not in OUTCOMES} | chunks
-        back = max(
-            [
-                self._history(self.next_keys),
-                *(f.behind + self._history([k]) for k, f in now.items()),
-            ]
-        )
+        now = {key: Offsets() for key in self.keys if key not in OUTCOMES} | chunks
+        back = max(self._history(self.next_keys), self._reach_back(now))
         rule = Rule(2, span=2, ends=True, closed_only=self.returns, back=back)
-        draw = self._begin(
-            rule, 1, "a closed episode" if self.returns else "the next step of its episode"
-        )
+        needs = "a closed episode" if self.returns else "the next step of its episode"
+        draw = self._begin(rule, 1, needs)
         self._choose_goals()
         anchors = {"next": True, "future": self.lookahead, "final": self.returns}
         anchors = {role: draw.reserve(8) for role, wanted in anchors.items() if wanted}
@@ -145,14 +139,15 @@ class Transitions(Sampler):
         reward = Output(dtype, stored.shape)
         # With the reward's rank, `reward + discount * value` cannot broadcast to [B, B].
         discount = Output(dtype, (1,) * len(stored.shape))
-        factors = rings.get("discount")
+        factors = Numbers(None, dtype)
+        if ring := rings.get("discount"):
+            factors = Numbers(ring.rows, ring.field.dtype)
+        steps = Output(torch.int64)
         return Sums(
             settings=self._settings,
             reward=Numbers(rings["reward"].rows, stored.dtype),
             width=prod(stored.shape),
-            discount=Numbers(factors.rows, factors.field.dtype)
-            if factors
-            else Numbers(None, dtype),
+            discount=factors,
             dtype=dtype,
             lookahead=min(self.lookahead, self._ledger.ring),
             number=0,
@@ -161,9 +156,7 @@ class Transitions(Sampler):
             terminated=draw.computed("terminated", discount._replace(dtype=torch.bool)),
             next=anchors["next"],
             future=anchors.get("future", -1),
-            future_offset=draw.computed("future_offset", Output(torch.int64))
-            if self.lookahead
-            else -1,
+            future_offset=draw.computed("future_offset", steps) if self.lookahead else -1,
             final=anchors.get("final", -1),
             final_total=draw.computed("mc_return", reward) if self.returns else -1,
             final_factor=draw.computed("final_discount", discount) if self.returns else -1,

@@ -12,7 +12,7 @@ from gpubuf._arguments import refuse_unknown
 from gpubuf._eager import eager
 from gpubuf._store import inputs
 from gpubuf._store.device import Array, Launch
-from gpubuf._store.draw import Draw, Gathering
+from gpubuf._store.draw import Draw, Target
 from gpubuf._store.starts import Starts
 from gpubuf_kernels.core.structs import RANDOM_BITS
 from gpubuf_kernels.plan.plan import RandomNumbers, View
@@ -55,8 +55,8 @@ class Selector:
     def uniform(self, count: int) -> torch.Tensor:
         """`count` valid starts, each equally likely."""
         with self._current() as starts:
-            ids, (draw, gathering) = starts.device.empty(count), self._uniform
-            if count and draw.fill(gathering, (count, count, 0, 0), [ids]):
+            ids, (draw, target) = starts.device.empty(count), self._uniform
+            if count and draw.fill(target, (count, count, 0, 0), [ids]):
                 starts.refuse_empty()
             return ids
 
@@ -116,10 +116,10 @@ class Selector:
         """Called in a worker before its first draw."""
 
     @cached_property
-    def _uniform(self) -> tuple[Draw, Gathering]:
+    def _uniform(self) -> tuple[Draw, Target]:
         draw = Draw(self._starts, self._random)
         draw.show("id", View())
-        return draw, draw.gather_into(["id"])
+        return draw, Target(["id"])
 
     @cached_property
     def _numbers(self) -> Launch:

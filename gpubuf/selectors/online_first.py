@@ -41,9 +41,6 @@ class OnlineFirst(KernelSelector):
             after, queue = self._loaded_ids(state), self._fresh.queue
             assert queue.tickets is not None and queue.decided is not None
             begin, end = self._fresh.ranges()
-            tickets = torch.where(
-                after >= queue.decided, end, queue.tickets[after % starts.ledger.capacity]
-            )
-            queue.mark.copy_(
-                torch.where(after <= self._fresh.steps_at(begin), begin, tickets).clamp(begin, end)
-            )
+            marks = queue.tickets[after % starts.ledger.capacity].where(after < queue.decided, end)
+            marks = marks.where(after > self._fresh.steps_at(begin), begin)
+            queue.mark.copy_(marks.clamp(begin, end))

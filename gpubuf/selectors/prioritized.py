@@ -10,7 +10,8 @@ import torch
 from gpubuf import _arguments as arguments
 from gpubuf._eager import eager
 from gpubuf._store.device import Array, Launch
-from gpubuf.selectors.weighted import Weighted, require_all
+from gpubuf._store.inputs import require_all
+from gpubuf.selectors.weighted import Weighted
 from gpubuf_kernels.tree.tree import BETA, RAREST, Descend
 
 
@@ -67,10 +68,8 @@ class Prioritized(Weighted):
         if given is not None or not self._fused:
             return super()._choose(count, given)
         self._follow()
-        ids, weight = (
-            self._starts.device.empty(count),
-            self._starts.device.empty(count, torch.float32),
-        )
+        device = self._starts.device
+        ids, weight = device.empty(count), device.empty(count, torch.float32)
         if self._draw_and_weigh(count, ids.data_ptr(), weight.data_ptr()):
             self._starts.refuse_empty()
         return ids, (ids, weight)

@@ -28,9 +28,8 @@ class Shuffled(Selector):
             while count := count - len(parts[-1]):
                 if not len(epoch := starts.all()):
                     starts.refuse_empty()
-                self._remaining = Remaining(
-                    starts, epoch[self._bits(len(epoch)).argsort(stable=True)]
-                )
+                order = self._bits(len(epoch)).argsort(stable=True)
+                self._remaining = Remaining(starts, epoch[order])
                 parts.append(self._remaining.take(count))
             return torch.cat(parts)
 
@@ -41,6 +40,5 @@ class Shuffled(Selector):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._current() as starts:
-            self._remaining = Remaining(
-                starts, starts.ledger.public(self._loaded_ids(state)), checked=False
-            )
+            ids = starts.ledger.public(self._loaded_ids(state))
+            self._remaining = Remaining(starts, ids, checked=False)

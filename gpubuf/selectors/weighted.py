@@ -8,7 +8,7 @@ import torch
 
 from gpubuf._eager import eager
 from gpubuf._store import inputs
-from gpubuf._store.device import Array, Launch
+from gpubuf._store.device import Launch
 from gpubuf._store.starts import Follower
 from gpubuf.fields import Field
 from gpubuf.selectors.base import KernelSelector
@@ -75,17 +75,11 @@ class Weighted(KernelSelector):
         ids = inputs.check_ids("start_ids", start_ids, device)
         if ids.ndim != 1:
             raise ValueError(f"start_ids must have the shape [B], not {list(ids.shape)}")
-        direct = (
-            isinstance(values, torch.Tensor)
-            and values.dtype in NUMPY_DTYPES
-            and values.shape == ids.shape
-        )
-        if not (direct and inputs.is_ready(values, device)):
+        direct = isinstance(values, torch.Tensor) and values.dtype in NUMPY_DTYPES
+        if not (direct and values.shape == ids.shape and inputs.is_ready(values, device)):
             values = inputs.check(label, values, WEIGHT, tuple(ids.shape), device)
-        if (
-            isinstance(values, np.ndarray) and not device.on_host
-        ):  # the kernel would end the process
-            self._check_values(values, label)
+        if isinstance(values, np.ndarray) and not device.on_host:
+            self._check_values(values, label)  # the kernel's own check would end the process
         if not (count := ids.shape[0]):
             return
         key = torch.float64 if isinstance(values, np.ndarray) else values.dtype, meaning
@@ -94,16 +88,16 @@ class Weighted(KernelSelector):
             starts.refresh()
             self._follow()
             if key not in self._assigns:
-                self._assigns[key] = device.prepare(
-                    Assign(self._tree, Numbers(None, key[0]), *meaning)
-                )
+                struct = Assign(self._tree, Numbers(None, key[0]), *meaning)
+                self._assigns[key] = device.prepare(struct)
             if device.run(self._assigns[key], (count,), (ids, values)):
-                self._check_values(
-                    to_numpy(inputs.check(label, values, WEIGHT, (count,), device)), label
-                )
+                values = inputs.check(label, values, WEIGHT, (count,), device)
+                self._check_values(to_numpy(values), label)
 
     def _check_values(self, values: np.ndarray, label: str) -> None:
-        require_all(np.isfinite(values) & (values > 0), "weights must be finite and positive")
+        inputs.require_all(
+            np.isfinite(values) & (values > 0), "weights must be finite and positive"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         with self._current() as starts:
@@ -123,9 +117,7 @@ class Weighted(KernelSelector):
             self._tree.nodes.zero_()
             self._tree.settings[FRESH] = state["fresh"].item()
             self._start_over()
-            Weighted._assign(
-                self, ledger.public(ids), state["weights"].to(self.device), "weights", ()
-            )
+            self._assign(ledger.public(ids), state["weights"].to(self.device), "weights", ())
 
     def _check_starts(self, saved: torch.Tensor, heads: torch.Tensor) -> None:
         """Where our starts and the saved ones overlap in time, they must be the same."""
@@ -137,9 +129,8 @@ class Weighted(KernelSelector):
         for ids in (saved, ours):
             low = low.maximum(heads.scatter_reduce(0, ids % envs, ids, "amin"))
             if not exact:
-                high = high.minimum(
-                    torch.zeros_like(heads).scatter_reduce(0, ids % envs, ids, "amax")
-                )
+                newest = torch.zeros_like(heads).scatter_reduce(0, ids % envs, ids, "amax")
+                high = high.minimum(newest)
         shared = [
             ids[(ids >= low[ids % envs]) & (ids <= high[ids % envs])].sort().values
             for ids in (saved, ours)
@@ -149,10 +140,3 @@ class Weighted(KernelSelector):
                 "the state is for other starts: it needs a sampler with the same options, "
                 "over the same steps"
             )
-
-
-def require_all(holds: Array, message: str) -> None:
-    if len(wrong := np.flatnonzero(~holds)):
-        raise ValueError(
-            f"{message} (wrong: {len(wrong)} of {len(holds)}, the first at {wrong[0]})"
-        )

@@ -28,7 +28,8 @@ class View(NamedTuple):
 
     anchor: int = STARTS  # the place of the anchors
     steps: int = 1
-    shift: int = 0  # the first offset, which the others follow one by one...
+    shift: int = 0  # offset k is `shift + k * stride`...
+    stride: int = 1
     offsets: Ints | None = None  # ...unless these [steps] are given
     bounded: bool = False  # an offset beyond the anchor's episode gives the nearest step in it...
     zeros: bool = False  # ...or PADDING

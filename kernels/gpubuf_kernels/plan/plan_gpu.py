@@ -95,7 +95,7 @@ def _view(at, call, row, L: tl.constexpr, V: tl.constexpr, LANES: tl.constexpr):
         entry = begin + tl.arange(0, LANES)[None, :]
         inside = present & (entry < V.steps * V.stack)
         if V.offsets is None:
-            offset = (entry // V.stack).to(tl.int64) + V.shift
+            offset = (entry // V.stack).to(tl.int64) * V.stride + V.shift
         else:
             offset = tl.load(at[V.offsets] + entry // V.stack, entry < V.steps * V.stack, 0)
         step, kept = anchor + offset * L.envs, inside

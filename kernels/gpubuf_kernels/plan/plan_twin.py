@@ -96,7 +96,7 @@ def _plain_view(given, call, work, first, stop):
 
 
 def _view_stage(cursors: Cursors, view: View) -> tuple[Any, ...]:
-    plain = view.offsets is None and view.stack == 1 and view.chooser < 0
+    plain = view.offsets is None and view.stack == 1 and view.stride == 1 and view.chooser < 0
     plain &= not (view.bounded or view.lag or (view.public and cursors.era_count))
     return _plain_view if plain else _view, cursors, view
 
@@ -113,8 +113,8 @@ def _view(given, call, work, first, stop):
             high = last_action(cursors, high)
         skipped = view.chooser >= 0 and bytes_at(scratch(call, view.chooser))[row] != view.chosen
         for k in range(view.steps):
-            step = anchor + (view.offsets[k] if address_of(view.offsets) else view.shift + k) * envs
-            kept = True
+            offset = view.offsets[k] if address_of(view.offsets) else view.shift + k * view.stride
+            step, kept = anchor + offset * envs, True
             if view.bounded:
                 reached = low <= step <= high
                 if view.mask:
