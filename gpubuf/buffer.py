@@ -117,6 +117,11 @@ class Buffer:
     ) -> None:
         """Add one step to each env. Nothing is written unless all of it is valid.
 
+        >>> buffer = Buffer({"x": Field(), "is_last": Field((), torch.bool)}, capacity=9)
+        >>> buffer.add({"x": [1], "is_last": [True]}, final={"x": [2]})
+        >>> {key: values.tolist() for key, values in buffer.steps().items()}
+        {'x': [1.0, 2.0], 'is_last': [False, True]}
+
         Args:
             step: every field, `[num_envs, ...]`.
             mask: bool `[num_envs]`; only these envs advance.
@@ -139,6 +144,11 @@ class Buffer:
         final: Mapping[str, Any] | None = None,
     ) -> None:
         """Add L steps to each env, or to some.
+
+        >>> buffer = Buffer({"x": Field(), "is_first": Field((), torch.bool)}, 8, num_envs=2)
+        >>> buffer.extend({"x": [1, 2, 3]}, env=1, episode=True)
+        >>> buffer.steps(env=1)["is_first"].tolist()
+        [True, False, False]
 
         Args:
             steps: every field: `[L, num_envs, ...]`, or `[L, ...]` for one `env`, or
@@ -163,6 +173,14 @@ class Buffer:
         """Overwrite some fields of stored steps with values `[*ids.shape, ...]`.
 
         Ids that are not alive in this buffer are passed over. The last of a repeated id wins.
+
+        >>> buffer = Buffer({"x": Field()}, capacity=2)
+        >>> buffer.extend({"x": [1, 2]}, env=0)
+        >>> ids = buffer.steps(keys=["id"])["id"]
+        >>> buffer.add({"x": [3]})  # which overwrites the 1
+        >>> buffer.update(ids, {"x": [10, 20]})
+        >>> buffer.steps()["x"].tolist()
+        [20.0, 3.0]
         """
         ids = inputs.check_ids("ids", ids, self._device)
         checked = self._checks.some(values, tuple(ids.shape), "the shape of ids")
@@ -244,6 +262,11 @@ class Buffer:
 
         They cover the live steps, or the episodes that `subset` names by an id in each. For actions
         and their results, the zeros that stand beside a final observation are left out.
+
+        >>> buffer = Buffer({"x": Field()}, capacity=9)
+        >>> buffer.extend({"x": [1, 5]}, env=0)
+        >>> [value.item() for value in buffer.stats("x")], buffer.quantiles("x", [0, 0.25]).tolist()
+        ([3.0, 2.0], [1.0, 2.0])
         """
         arguments.choice("key", key, tuple(self._fields))
         with self._device.lock, self._device:
@@ -284,6 +307,11 @@ class Buffer:
         Its steps have ids of their own. What is not given stays as it is, except that a store on
         disk becomes "host".
 
+        >>> buffer = Buffer({"x": Field()}, capacity=9)
+        >>> buffer.extend({"x": [1, 2, 3]}, env=0)
+        >>> buffer.copy(capacity=2).steps()["x"].tolist()
+        [2.0, 3.0]
+
         Args:
             fields: the new fields, or the names of those to keep.
             fill: a constant for each field that this buffer lacks.
@@ -304,6 +332,10 @@ class Buffer:
         self, path: str | os.PathLike[str], *, extra: Any = None, overwrite: bool = False
     ) -> None:
         """Write a checkpoint to a folder, atomically. Saving there again writes what changed.
+
+        >>> Buffer({"x": Field()}, capacity=9).save("replay", extra={"update": 900})
+        >>> Buffer.load("replay").extra
+        {'update': 900}
 
         Args:
             extra: a nest of state dicts to save with it. By default, the last one given or loaded.

@@ -2,6 +2,13 @@
 
 Each function is collective: every rank must call it. Without a process group, each acts for a world
 of one, so a script runs both with and without `torchrun`.
+
+>>> from gpubuf import distributed
+>>> buffer = Buffer({"x": Field()}, capacity=9)
+>>> buffer.add({"x": [distributed.shard()[0]]})
+>>> distributed.save(buffer, "replay")
+>>> distributed.ready(Windows(distributed.load("replay"), length=1))
+True
 """
 
 import os

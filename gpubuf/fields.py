@@ -66,7 +66,11 @@ def _dtype(dtype: Any) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Field:
-    """An array in each step, stored and returned as it is."""
+    """An array in each step, stored and returned as it is.
+
+    >>> Field((3,), torch.float16).nbytes
+    6
+    """
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
@@ -90,6 +94,9 @@ class Image:
 
     `shape` and `layout` describe frames as they are added. With `max_bytes`, all the field's frames
     are stored losslessly compressed in that many bytes, and the oldest steps leave to make room.
+
+    >>> Image((48, 64, 3)).planar_shape
+    (3, 48, 64)
     """
 
     shape: tuple[int, ...]
@@ -173,6 +180,11 @@ def fields_of(step: Mapping[str, Any], *, images: str | Iterable[str] = ()) -> d
     """The fields that fit one env's example step, with no axis for envs.
 
     Arrays keep their dtype, and Python floats become float32. `images` names the frames.
+
+    >>> frame = torch.zeros(8, 8, 3, dtype=torch.uint8)
+    >>> fields = fields_of({"obs": frame, "reward": 0.5}, images="obs")
+    >>> fields == {"obs": Image((8, 8, 3)), "reward": Field()}
+    True
     """
     step = flattened(step)
     frames = arguments.names("images", images, step)

@@ -57,6 +57,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
     Each observation is stored once. An episode goes on while `obs` is the last `next_obs`, so an
     env may be reset at any time. SB3's arrays, such as `observations`, do not exist.
 
+    >>> from stable_baselines3 import DQN
+    >>> from gpubuf.sb3 import ReplayBuffer
+    >>> model = DQN("MlpPolicy", "CartPole-v1", buffer_size=99, replay_buffer_class=ReplayBuffer)
+    >>> list(model.learn(8).replay_buffer.sample(5).next_observations.shape)
+    [5, 4]
+
     Args:
         buffer_size: transitions over all envs. Each episode after an env's oldest takes the room
             of one more, for its first observation.

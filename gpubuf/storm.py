@@ -24,6 +24,13 @@ class ReplayBuffer:
     Unlike STORM's own, it draws exactly the rows asked for, from all envs together, and always
     returns tensors, with float32 actions, rewards and terminations.
 
+    >>> from gpubuf.storm import ReplayBuffer
+    >>> replay = ReplayBuffer((8, 8, 3), num_envs=1, max_length=100, warmup_length=3)
+    >>> while not replay.ready():
+    ...     replay.append(torch.zeros(1, 8, 8, 3).byte(), [2], [0.0], [False])
+    >>> [list(tensor.shape) for tensor in replay.sample(5, 0, batch_length=4)]
+    [[5, 4, 3, 8, 8], [5, 4], [5, 4], [5, 4]]
+
     Args:
         store_on_gpu: False stores on the host. Without CUDA, everything runs on the CPU.
         pixels: the form of sampled frames. `Pixels(layout="channels_last")` gives the strides of

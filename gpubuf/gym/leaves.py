@@ -80,6 +80,11 @@ def fields_for(
 ) -> dict[str, AnyField]:
     """The fields that a `Recorder` fills for a vector env.
 
+    >>> import gymnasium
+    >>> from gpubuf.gym import fields_for
+    >>> list(fields_for(gymnasium.make_vec("CartPole-v1")))
+    ['obs', 'action', 'reward', 'terminated', 'truncated', 'is_first', 'is_last']
+
     Args:
         images: the observations that are frames. By default they are the uint8 boxes that reach
             255 and have three axes, or two of at least 32.

@@ -25,6 +25,14 @@ class Recorder(VectorWrapper):
     A step is stored once its action has been taken. An episode's final observation is a step of its
     own, and `reset` ends the episodes that were under way. So does any exception.
 
+    >>> import gymnasium
+    >>> from gpubuf.gym import Recorder, fields_for
+    >>> envs = gymnasium.make_vec("Pendulum-v1", num_envs=2)
+    >>> envs = Recorder(envs, Buffer(fields_for(envs), capacity=100, num_envs=2))
+    >>> _ = envs.reset(seed=0), envs.step(envs.action_space.sample())
+    >>> len(envs.buffer)
+    2
+
     Args:
         buffer: has `fields_for(envs)`; it may leave out any of them but "is_last".
         autoreset: the env's `AutoresetMode`, if its metadata does not say.

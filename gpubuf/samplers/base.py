@@ -152,7 +152,14 @@ class Sampler(Options):
         return self._batches.finish(tensors, out)
 
     def at(self, start_ids: Any, *, out: Batch | None = None) -> Batch:
-        """The batch for starts [B] that the caller chose. Each must be one that could be drawn."""
+        """The batch for starts [B] that the caller chose. Each must be one that could be drawn.
+
+        >>> buffer = Buffer({"x": Field()}, capacity=9)
+        >>> buffer.extend({"x": [1, 2, 3]}, env=0)
+        >>> windows = Windows(buffer, length=2)
+        >>> windows.at(windows.starts()[-1:])["x"].tolist()
+        [[2.0, 3.0]]
+        """
         given = inputs.check_ids("start_ids", start_ids, self._device)
         if given.ndim != 1 or not (count := len(given)):
             raise ValueError(f"start_ids must have the shape [B], not {list(given.shape)}")
@@ -231,6 +238,11 @@ class Sampler(Options):
 
         Unshuffled, the order is by env and then by age. The selector has no say in it. Workers of
         a `DataLoader` each take a share. It waits for a device.
+
+        >>> buffer = Buffer({"x": Field()}, capacity=9)
+        >>> buffer.extend({"x": [1, 2, 3]}, env=0)
+        >>> [batch["x"].tolist() for batch in Windows(buffer, 1).epoch(2, shuffle=False)]
+        [[[1.0], [2.0]], [[3.0]]]
         """
         return Epoch(self, arguments.integer("batch_size", batch_size, 1), shuffle, drop_last)
 

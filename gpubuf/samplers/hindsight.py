@@ -30,8 +30,18 @@ STRATEGIES = ("future", "final", "episode", "random")
 class Hindsight(Transitions):
     """Transitions in which a share of the rows get another step's achieved goal as their goal.
 
-    A draw plans twice with the same random numbers: once to gather the callbacks' arguments, and
-    once, with their answers, for the batch.
+    In such a row, with the new goal g, each reward in the sum of `Transitions` is replaced::
+
+        r[t + i] = reward_fn(achieved[t + i + 1], g)
+
+    >>> flag, goals = Field((), torch.bool), {"achieved_goal": [0, 1, 2], "desired_goal": [9, 9, 9]}
+    >>> fields = dict.fromkeys([*goals, "reward"], Field()) | {"terminated": flag, "is_last": flag}
+    >>> buffer = Buffer(fields, capacity=9)
+    >>> buffer.extend(goals | {"reward": [0, 0, 0], "terminated": [0, 0, 0]}, env=0, episode=True)
+    >>> hindsight = Hindsight(buffer, torch.eq, gamma=0.9, strategy="final", ratio=1)
+    >>> batch = hindsight.at(hindsight.starts())
+    >>> [batch[key].tolist() for key in ("desired_goal", "reward", "relabelled")]
+    [[2.0, 2.0], [0.0, 1.0], [True, True]]
 
     Args:
         reward_fn: `(achieved, desired, **reward_keys)`, tensors `[N, ...]` as they were added, to
@@ -130,7 +140,10 @@ class Hindsight(Transitions):
     def _run(
         self, target: Target, seating: Seating, tensors: list[torch.Tensor], starts: Array | None
     ) -> int | None:
-        """Callbacks see every row, so that shapes do not depend on which are relabelled."""
+        """Plan twice with the same random numbers: for the callbacks, and with their answers.
+
+        They see every row, so that shapes do not depend on which are relabelled.
+        """
         steps, count, questions = min(self._n_step, self._ledger.ring), seating[0], self._questions
         if questions is None or questions.steps < steps:
             questions = self._questions = _Questions(self, steps)
@@ -165,7 +178,7 @@ class Hindsight(Transitions):
 
 def _still(goals: Goals, count: int) -> View:
     """The goal's step, so many times."""
-    return View(goals.goal, count, stride=int(count == 1))
+    return View(goals.goal, count, stride=0)
 
 
 class _Questions:

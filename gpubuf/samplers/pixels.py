@@ -28,6 +28,13 @@ class Pixels:
     The output is an h × w view of the H × W frame. Its top-left corner is uniform on the integers
     `[-shift, H - h + shift] × [-shift, W - w + shift]`. Pixels outside the frame repeat its edge.
 
+    >>> buffer = Buffer({"obs": Image((8, 8, 3)), "is_last": Field((), torch.bool)}, capacity=9)
+    >>> buffer.extend({"obs": torch.full((2, 8, 8, 3), 255).byte()}, env=0, episode=True)
+    >>> pixels = Pixels(range=(-0.5, 0.5), stack=2, crop=(6, 6))
+    >>> frames = Windows(buffer, length=2, pixels=pixels).sample(5)["obs"]
+    >>> list(frames.shape), frames.max().item()  # B, T, stack * C, h, w
+    ([5, 2, 6, 6, 6], 0.5)
+
     Args:
         dtype: a float type, or uint8 for the bytes unscaled.
         range: what the bytes 0 and 255 become.

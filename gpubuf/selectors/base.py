@@ -25,6 +25,14 @@ class Selector:
     Implement `draw`, and whichever of `setup`, `describe`, `state_dict` and `load_state_dict` you
     need. They may call `uniform`, `random`, `is_valid` and `all_starts`. Ids are int64 tensors on
     `self.device`.
+
+    >>> class Newest(Selector):
+    ...     def draw(self, count):
+    ...         return self.all_starts().max().repeat(count)
+    >>> buffer = Buffer({"x": Field()}, capacity=9)
+    >>> buffer.extend({"x": [1, 2, 3, 4]}, env=0)
+    >>> Windows(buffer, length=2, select=Newest()).sample(1)["x"].tolist()
+    [[3.0, 4.0]]
     """
 
     outputs: ClassVar[Mapping[str, torch.dtype]] = {}

@@ -7,7 +7,17 @@ FOREVER = 1 << 60
 
 
 class ByEpisode(KernelSelector):
-    """Draws an episode uniformly, among those with a valid start, and then a start within it."""
+    """Draws an episode uniformly, among those with a valid start, and then a start within it.
+
+    With N such episodes, a start among the n of its episode has the probability `1 / (N * n)`.
+
+    >>> buffer = Buffer({"x": Field(), "is_last": Field((), torch.bool)}, capacity=100)
+    >>> buffer.extend({"x": [0] * 99}, env=0, episode=True)
+    >>> buffer.extend({"x": [1]}, env=0, episode=True)
+    >>> batch = Windows(buffer, length=1, select=ByEpisode(), seed=0).sample(2000)
+    >>> round(batch["x"].mean().item(), 1)
+    0.5
+    """
 
     def setup(self) -> None:
         starts = self._starts

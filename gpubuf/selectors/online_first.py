@@ -10,7 +10,13 @@ from gpubuf_kernels.select.draws import DrawFresh
 
 
 class OnlineFirst(KernelSelector):
-    """Draws each env's fresh, non-overlapping windows once, oldest first, and then uniformly."""
+    """Draws each env's fresh, non-overlapping windows once, oldest first, and then uniformly.
+
+    >>> buffer = Buffer({"x": Field()}, capacity=9)
+    >>> buffer.extend({"x": [1, 2, 3, 4]}, env=0)
+    >>> Windows(buffer, length=2, select=OnlineFirst()).sample(2)["x"].tolist()
+    [[1.0, 2.0], [3.0, 4.0]]
+    """
 
     def setup(self) -> None:
         starts = self._starts

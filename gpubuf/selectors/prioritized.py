@@ -19,8 +19,17 @@ from gpubuf_kernels.tree.tree import BETA, RAREST, Descend
 class Prioritized(Weighted):
     """Draws in proportion to `priority ** alpha`. New starts get the highest priority so far.
 
-    Batches gain "start_id" [B], for `update`, and "weight" [B]: `(N * p) ** -beta` over the
-    batch's largest, where p is the start's probability. Priorities are floored at `eps`.
+    Batches gain "start_id" [B], for `update`, and the importance weights "weight" [B]::
+
+        p[i]      = max(priority[i], eps) ** alpha / (the sum of that over all starts)
+        weight[i] = (p[i] / (the least p in the batch)) ** -beta
+
+    >>> buffer = Buffer({"x": Field()}, capacity=9)
+    >>> buffer.extend({"x": [1, 2, 3, 4]}, env=0)
+    >>> windows = Windows(buffer, length=2, select=Prioritized(alpha=1, beta=1))
+    >>> windows.selector.update(windows.starts(), [1, 2, 4])
+    >>> windows.at(windows.starts())["weight"].tolist()
+    [1.0, 0.5, 0.25]
     """
 
     outputs: ClassVar = {"start_id": torch.int64, "weight": torch.float32}

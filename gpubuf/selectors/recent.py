@@ -10,7 +10,16 @@ from gpubuf_kernels.select.draws import DrawRecent
 
 
 class Recent(KernelSelector):
-    """Draws with a weight that halves for every `half_life` steps of age in a start's env."""
+    """Draws with a weight that halves for every `half_life` steps of age in a start's env.
+
+    So a start's probability is in proportion to `2 ** (-age / half_life)`.
+
+    >>> buffer = Buffer({"x": Field()}, capacity=9)
+    >>> buffer.extend({"x": [0, 1]}, env=0)
+    >>> batch = Windows(buffer, length=1, select=Recent(half_life=0.5), seed=0).sample(2000)
+    >>> round(batch["x"].mean().item(), 1)  # four to one
+    0.8
+    """
 
     def __init__(self, half_life: float) -> None:
         self._half_life = arguments.real("half_life", half_life, 1e-3)

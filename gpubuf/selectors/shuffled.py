@@ -13,6 +13,11 @@ class Shuffled(Selector):
     """Draws without replacement, epoch after epoch. It waits for a device.
 
     An epoch is the starts that were valid when it began, and still are.
+
+    >>> buffer = Buffer({"x": Field()}, capacity=9)
+    >>> buffer.extend({"x": [1, 2, 3, 4]}, env=0)
+    >>> sorted(Windows(buffer, length=1, select=Shuffled()).sample(4)["x"].tolist())
+    [[1.0], [2.0], [3.0], [4.0]]
     """
 
     def setup(self) -> None:

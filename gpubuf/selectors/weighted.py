@@ -24,6 +24,13 @@ class Weighted(KernelSelector):
     """Draws each start in proportion to its weight, which is 1 until `set_weights` changes it.
 
     A draw and a change each cost O(batch × log capacity), and never wait for a device.
+
+    >>> buffer = Buffer({"x": Field()}, capacity=9)
+    >>> buffer.extend({"x": [1, 2, 3, 4]}, env=0)
+    >>> windows = Windows(buffer, length=2, select=Weighted())
+    >>> windows.selector.set_weights(windows.starts()[:1], [5])
+    >>> windows.selector.weights(windows.starts()).tolist()
+    [5.0, 1.0, 1.0]
     """
 
     def setup(self) -> None:

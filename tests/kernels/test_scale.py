@@ -6,7 +6,7 @@ import torch
 
 from builders import FLAG, NUMBER, assert_same
 from gpubuf import Buffer, Field, Hindsight, Transitions, Windows
-from scenario import SELECTORS
+from random_samplers import SELECTORS
 
 
 def batches(envs, ring, name, rows):

@@ -44,6 +44,12 @@ def test_examples_in_docstrings_give_what_they_show(name, tmp_path, monkeypatch)
     assert attempted and not failed
 
 
+def test_all_that_users_import_has_an_example_in_its_docstring():
+    things = [getattr(m, n) for m in (gpubuf, gym, storm, sb3) for n in public_names(m)]
+    errors = gpubuf.NotReady, gpubuf.FormatError
+    assert not [thing for thing in things if thing not in errors and ">>> " not in thing.__doc__]
+
+
 def prose(page):
     return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
 

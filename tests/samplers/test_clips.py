@@ -182,6 +182,7 @@ def test_options_of_the_rest_are_fixed_too():
     ("make", "message"),
     [
         (lambda b: Clips(b, {"stpe": 1}), "^Clips: .*Did you mean 'step'"),
+        (lambda b: Clips(b, {}, shift=4), r"Did you mean pixels=Pixels\(shift=\.\.\.\)"),
         (lambda b: Clips(b, {}, padd=None), "^Clips has no option 'padd'. Did you mean 'pad'"),
         (lambda b: Clips(b, {}, pad="zero"), "^Clips: pad .*Did you mean 'zeros'"),
         (lambda b: Clips(b, {}, crop=(2, 2)), r"^Clips .*pixels=Pixels\(crop="),

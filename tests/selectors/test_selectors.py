@@ -28,7 +28,7 @@ from gpubuf import (
     Windows,
 )
 from gpubuf_kernels.core.structs import GOLDEN, MIX_1, MIX_2, RANDOM_BITS
-from scenario import SELECTORS
+from random_samplers import SELECTORS
 
 
 def ids_of(buffer, env=0):

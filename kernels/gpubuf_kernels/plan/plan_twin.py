@@ -96,8 +96,9 @@ def _plain_view(given, call, work, first, stop):
 
 
 def _view_stage(cursors: Cursors, view: View) -> tuple[Any, ...]:
-    plain = view.offsets is None and view.stack == 1 and view.stride == 1 and view.chooser < 0
-    plain &= not (view.bounded or view.lag or (view.public and cursors.era_count))
+    plain = view.offsets is None and view.stack == 1 and 1 in (view.stride, view.steps)
+    plain &= not (view.bounded or view.lag or view.chooser >= 0)
+    plain &= not (view.public and cursors.era_count)
     return _plain_view if plain else _view, cursors, view
 
 
