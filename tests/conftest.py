@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -50,10 +52,33 @@ def pytest_configure(config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if driver(config) == "interpreter":
         os.environ["TRITON_INTERPRET"] = "1"
+        if find_spec("triton"):
+            quicken_interpreter()
     else:
         import simgpu
 
         simgpu.install()
+
+
+def quicken_interpreter():
+    """It spends most of its time patching Triton's language again at each device function, and on
+    checks for overflow that gpubuf's compiled kernels leave out too."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*args, **options):
+        patched.clear()
+        return launch(*args, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def pytest_collection_modifyitems(config, items):
