@@ -33,10 +33,15 @@ def _draw(given, call, work, first, stop):
 
 
 def _check(given, call, work, first, stop):
-    queue = given[0][0]
+    queue, starts = given[0][0], ints(call[1])
+    capacity = queue.cursors.capacity
     for row in range(first, stop):
-        ints(call[1])[row] = id = live(queue.cursors, ints(call[2])[row])
-        if ticket_of(queue, id) < 0:
+        starts[row] = live(queue.cursors, ints(call[2])[row])
+        prefetch(address_of(queue.tickets) + 8 * (starts[row] % capacity))
+    for row in range(first, stop if address_of(queue.ids) else 0):
+        prefetch(address_of(queue.ids) + 8 * (queue.tickets[starts[row] % capacity] % capacity))
+    for row in range(first, stop):
+        if ticket_of(queue, starts[row]) < 0:
             return INVALID_START
     return 0
 
