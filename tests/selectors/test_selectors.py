@@ -25,6 +25,7 @@ from gpubuf import (
     Selector,
     Shuffled,
     Transitions,
+    Weighted,
     Windows,
 )
 from gpubuf_kernels.core.structs import GOLDEN, MIX_1, MIX_2, RANDOM_BITS
@@ -74,6 +75,15 @@ def test_bad_priorities_change_nothing(bad):
     with pytest.raises(ValueError, match="shape"):
         selector.update(ids_of(buffer)[:, None], [[5], [5]])
     assert selector.weights(ids_of(buffer)).tolist() == [1, 1]
+
+
+def test_plain_weights_set_the_shares(backend):
+    buffer, selector = counting(3, 3), Weighted()
+    sampler = Windows(buffer, 1, select=selector, seed=0)
+    selector.set_weights(ids_of(buffer)[1:], [2, 5])
+    assert_frequencies(starts(sampler, 400), {0: 1, 1: 2, 2: 5})
+    with pytest.raises(ValueError, match="weights must be finite and positive"):
+        selector.set_weights(ids_of(buffer)[:1], [0])
 
 
 def test_small_priorities_stay_reachable_beside_a_large_one():

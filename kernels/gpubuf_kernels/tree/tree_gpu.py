@@ -188,7 +188,7 @@ def _descend(at, call, work, D: tl.constexpr):
             tl.store(masses + row, mass, present)
             bits = tl.where(present, mass.to(tl.int64, bitcast=True), LARGEST)
             tl.atomic_max(least, -tl.min(bits) + LARGEST, sem="relaxed")
-    else:
+    elif D.weighs:
         wait_for(at, width)
         rarest = (-tl.load(least) + LARGEST).to(tl.float64, bitcast=True)
         # A ratio that underflows would make NaN of an exponent of 0.
