@@ -8,8 +8,10 @@ import torch
 
 from gpubuf import _arguments as arguments
 from gpubuf._eager import eager
+from gpubuf._store.ledger import Ledger
 from gpubuf.buffer import Buffer
 from gpubuf.datasets import read
+from gpubuf.errors import NotReady
 from gpubuf.fields import Field, Image
 from gpubuf.samplers import Mix, Pixels, Windows
 from gpubuf.samplers.base import DEFAULT_PIXELS
@@ -37,6 +39,9 @@ class ReplayBuffer:
             STORM's own batches.
     """
 
+    _counted: tuple[Ledger, int] | None = None  # the version that `_length` is for
+    _sampled: tuple[Buffer, Buffer | None] | None = None  # the buffers that `_samplers` are for
+
     def __init__(
         self,
         obs_shape: Sequence[int],
@@ -51,7 +56,6 @@ class ReplayBuffer:
         self.max_length = max_length
         self.warmup_length = warmup_length
         self.store_on_gpu = store_on_gpu
-        self.external_buffer_length: int | None = None
         scalars = dict.fromkeys(("action", "reward", "terminated"), Field())
         self.buffer = Buffer(
             {"obs": Image(tuple(obs_shape)), **scalars},
@@ -62,47 +66,60 @@ class ReplayBuffer:
         self.demonstrations: Buffer | None = None
         self._pixels = pixels
         self._samplers: dict[tuple[str, int], Any] = {}  # by kind and window length
-        self._appended = 0  # counted here, since STORM asks ready() each step and len() would wait
+        self._length, self._counted = 0, self._version()
+
+    def _version(self) -> tuple[Ledger, int]:
+        """It changes when the steps do, or when `buffer` is set to another."""
+        ledger = self.buffer._storage.ledger
+        return ledger, ledger.changes
 
     def __len__(self) -> int:
-        return self.length * self.num_envs
+        return self.length * self.buffer.num_envs
 
     @property
     def length(self) -> int:
         """Steps in each env."""
-        return min(self._appended, self.max_length // self.num_envs)
+        # STORM asks at every step, and a count waits for the device. So `append` keeps it up.
+        if self._counted != (version := self._version()):
+            self._length, self._counted = len(self.buffer) // self.buffer.num_envs, version
+        return self._length
+
+    @property
+    def external_buffer_length(self) -> int | None:
+        return None if self.demonstrations is None else len(self.demonstrations)
 
     def ready(self) -> bool:
         return len(self) > self.warmup_length
 
     def append(self, obs: Any, action: Any, reward: Any, termination: Any) -> None:
         """Add one step: each `[num_envs, ...]`, with `obs` uint8 HWC."""
+        length = self.length
         self.buffer.add({"obs": obs, "action": action, "reward": reward, "terminated": termination})
-        self._appended += 1
+        self._counted = ledger, _ = self._version()
+        self._length = min(length + 1, ledger.ring)
 
     def load_trajectory(self, path: str | os.PathLike[str]) -> None:
         """Load demonstrations from a STORM pickle, in place of any earlier ones."""
         self.demonstrations = read(
             path, format="storm_aligned", like=self.buffer, store=self.buffer.store
         )
-        self.external_buffer_length = len(self.demonstrations)
-        self._samplers = {key: s for key, s in self._samplers.items() if key[0] == "online"}
 
     def sample(
         self, batch_size: int, external_batch_size: int, batch_length: int, to_device: Any = "cuda"
     ) -> Sample:
         """float32 `obs [B + external, T, C, H, W]` in [0, 1], `action`, `reward`, `termination`."""
         if arguments.integer("external_batch_size", external_batch_size, 0):
-            batch = self._sampler("mixed", batch_length).sample(batch_size, external_batch_size)
-        else:
-            batch = self._sampler("online", batch_length).sample(batch_size)
-        return self._deliver(batch, to_device)
+            return self._draw("mixed", batch_length, to_device, batch_size, external_batch_size)
+        return self._draw("online", batch_length, to_device, batch_size)
 
     def sample_external(
         self, batch_size: int, batch_length: int, to_device: Any = "cuda"
     ) -> Sample:
         """Demonstrations alone, with `obs` uint8 `[B, T, H, W, C]`."""
-        return self._deliver(self._sampler("external", batch_length).sample(batch_size), to_device)
+        return self._draw("external", batch_length, to_device, batch_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_samplers": {}, "_sampled": None, "_counted": None}
 
     def _sampler(self, kind: str, length: int) -> Any:
         if (kind, length) not in self._samplers:
@@ -119,7 +136,17 @@ class ReplayBuffer:
             self._samplers[kind, length] = sampler
         return self._samplers[kind, length]
 
-    def _deliver(self, batch: dict[str, torch.Tensor], device: Any) -> Sample:
+    def _draw(self, kind: str, length: int, device: Any, *counts: int) -> Sample:
+        if self._sampled != (buffers := (self.buffer, self.demonstrations)):
+            self._samplers, self._sampled = {}, buffers
+        try:
+            batch = self._sampler(kind, length).sample(*counts)
+        except NotReady:
+            shown = f", and {self.external_buffer_length} demonstrated" * (kind != "online")
+            raise NotReady(
+                f"batch_length={length} needs as many steps, and there are {self.length} in each "
+                f"env{shown}. Lower it, or raise warmup_length."
+            ) from None
         sample = batch["obs"], batch["action"], batch["reward"], batch["terminated"]
         if self.buffer.device.type == "cpu" or device == "cuda":
             return sample

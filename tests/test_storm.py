@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from gpubuf import Buffer, NotReady
 from gpubuf.storm import ReplayBuffer
 
 
@@ -70,3 +71,32 @@ def test_a_real_demonstration_keeps_its_rows(real_data, tmp_path):
         replay.sample_external(1, 2079), ("obs", "action", "reward", "done"), strict=True
     ):
         assert np.array_equal(got[0].cpu(), rows[key])
+
+
+def test_it_follows_its_buffer_whoever_changes_or_replaces_it(backend, tmp_path):
+    filled(15).buffer.save(tmp_path)
+    replay = filled(3)
+    assert replay.sample(9, 0, 3)[1].tolist() == [[0, 1, 2]] * 9
+    replay.buffer = Buffer.load(tmp_path)
+    assert (len(replay), replay.ready()) == (20, True)
+    assert replay.sample(9, 0, 3)[1].min() >= 5
+    steps = replay.buffer.steps()
+    replay.buffer.clear()
+    assert (len(replay), replay.ready()) == (0, False)
+    replay.buffer.extend({key: torch.stack([v[:4]] * 2, 1) for key, v in steps.items()})
+    replay.append(np.zeros((2, 4, 5, 3), np.uint8), [9, 9], [0, 0], [0, 0])
+    assert replay.length == 5
+
+
+def test_it_can_be_pickled_at_any_time(tmp_path):
+    replay = filled(6)
+    replay.load_trajectory(write_demonstration(tmp_path / "a.pkl", 7, 255))
+    expected = replay.sample(1, 0, 6)
+    loaded = pickle.loads(pickle.dumps(replay))
+    assert (len(loaded), loaded.external_buffer_length) == (12, 7)
+    assert all(map(torch.equal, loaded.sample(1, 0, 6), expected))
+
+
+def test_a_warm_up_shorter_than_a_window_is_named():
+    with pytest.raises(NotReady, match=r"batch_length=8 .* there are 6 in each env.*warmup_length"):
+        filled(6).sample(1, 0, 8)

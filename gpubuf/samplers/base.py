@@ -285,8 +285,12 @@ def _forms_of(pixels: PixelForms, fields: Mapping[str, AnyField]) -> dict[str, P
                 f"pixels must be a Pixels(...), None, or a mapping to them, not {form!r}"
             )
     if not isinstance(pixels, Mapping):
-        if pixels and not images and (pixels.shift or pixels.crop or pixels.mean or pixels.std):
-            raise ValueError(f"{pixels} needs frames, and no field is declared as an Image")
+        if pixels and not images:
+            # One config may serve states and frames, so a stack is refused only beside the latter.
+            framed = any(f.dtype is torch.uint8 and len(f.shape) == 3 for f in fields.values())
+            stacks = framed and pixels.stack > 1
+            if stacks or pixels.shift or pixels.crop or pixels.mean or pixels.std:
+                raise ValueError(f"{pixels} needs frames, and no field is declared as an Image")
         return dict.fromkeys(images, pixels)
     if unknown := [key for key in pixels if key not in images]:
         raise ValueError(

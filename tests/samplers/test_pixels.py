@@ -157,3 +157,14 @@ def test_large_batches_that_pass_the_cache_are_the_same(dtype, layout):
 def test_bad_forms_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_frames_that_are_not_declared_as_such_are_not_left_unstacked():
+    flag, pixels = Field((), torch.bool), Pixels(stack=3)
+    with pytest.raises(ValueError, match="no field is declared as an Image"):
+        Windows(
+            Buffer({"obs": Field((3, 8, 8), torch.uint8), "is_last": flag}, 9), 1, pixels=pixels
+        )
+    states = Buffer({"obs": Field((3,)), "is_last": flag}, 9)
+    states.add({"obs": [[1, 2, 3]], "is_last": [True]})
+    assert Windows(states, 1, pixels=pixels).sample(1)["obs"].tolist() == [[[1, 2, 3]]]
