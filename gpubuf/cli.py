@@ -7,7 +7,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,9 @@ from gpubuf import checkpoint
 from gpubuf._store.memory import size_text
 from gpubuf._store.summary import counted, spread
 from gpubuf._threads import progress
-from gpubuf.buffer import Buffer, buffer_of
+from gpubuf.buffer import Buffer
 from gpubuf.datasets import read
-from gpubuf.datasets.casting import as_numpy
+from gpubuf.datasets.containers.buffers import mapped_checkpoint
 from gpubuf.datasets.dataset import Dataset
 from gpubuf.datasets.formats import FORMATS
 from gpubuf.datasets.frames import in_layout
@@ -66,11 +65,10 @@ def open_dataset(args: argparse.Namespace) -> Inspected:
     names = dataset.delivered
     fields = dataset.fields(names.values())
     others = [name for name in dataset.names.available if name not in names]
+    tasks = dataset.runs[0].tasks
     notes = {
         "splits": ", ".join(dataset.splits),
-        "tasks": f"{len(tasks):,}, such as {tasks[0]!r}"
-        if (tasks := dataset.runs[0].tasks)
-        else "",
+        "tasks": f"{len(tasks):,}, such as {tasks[0]!r}" if tasks else "",
         "other keys": ", ".join(others),
     }
     kind = "folder" if dataset.paths[0].is_dir() else "file"
@@ -84,28 +82,14 @@ def open_dataset(args: argparse.Namespace) -> Inspected:
 
 
 def open_checkpoint(path: Path) -> Inspected:
-    """All ranks' envs, one after another. Nothing large is loaded."""
-    ranks = len(checkpoint.Folder(path).shards())
-    buffers = [
-        buffer_of(checkpoint.load(path, "cpu", mmap=True, rank=rank, world_size=ranks))
-        for rank in range(ranks)
-    ]
-    spans = [
-        (buffer, index, length)
-        for buffer in buffers
-        for index, length in enumerate(buffer.episodes()["length"].tolist())
-    ]
-
-    def episodes(keys: Sequence[str], chosen: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-        for buffer, index, _ in compress(spans, chosen):
-            yield {key: as_numpy(rows) for key, rows in buffer.episode(index, keys).items()}
-
-    envs, capacity = sum(b.num_envs for b in buffers), sum(b.capacity for b in buffers)
+    """Its fields are shown as they are declared, with no flags added."""
+    stored = mapped_checkpoint(path)
+    envs, capacity = np.sum([(b.num_envs, b.capacity) for b in stored.buffers], 0).tolist()
     return Inspected(
-        f"gpubuf checkpoint, {counted(ranks, 'rank')}",
-        buffers[0].fields,
-        np.array([length for _, _, length in spans], int),
-        episodes,
+        f"gpubuf checkpoint, {counted(len(stored.buffers), 'rank')}",
+        stored.fields,
+        stored.lengths,
+        lambda keys, chosen: (stored.episode(number, keys) for number in np.flatnonzero(chosen)),
         {"capacity": f"{capacity:,} steps in {counted(envs, 'env')}"},
         envs,
     )

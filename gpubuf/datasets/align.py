@@ -11,8 +11,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpubuf.datasets.containers.column import Column, Layout, NamedColumns, RowCopy
-from gpubuf.fields import AnyField
+from gpubuf.datasets.containers.column import Column, Layout, NamedColumns, RowCopy, common_type
+from gpubuf.errors import FormatError
+from gpubuf.fields import AnyField, squeezed
 
 Steps = dict[str, np.ndarray]
 
@@ -28,14 +29,14 @@ class Run:
     observations: NamedColumns
     results: NamedColumns  # the action, and the reward and discount where there are any
     extras: NamedColumns  # read only on request
-    terminated: np.ndarray | None = None  # bool, as many rows as the action
-    truncated: np.ndarray | None = None
+    terminated: np.ndarray  # bool, as many rows as the action
+    truncated: np.ndarray
     _: KW_ONLY
-    # Where an episode's final observation is: its last row; the last row of `successors`, the
-    # observations after each action; or lost. With "verbatim", rows are steps already.
-    final: Literal["row", "successor", "lost", "verbatim"] = "row"
+    # An episode's final observation is its last row, or lies beyond its rows: in `successors`, the
+    # observations after each action, and without those it is lost. "verbatim" rows are steps.
+    final: Literal["row", "beyond", "verbatim"] = "row"
     successors: NamedColumns = field(default_factory=dict)
-    late: Collection[str] = ()  # stored one row later, with the observation that they led to
+    late: Collection[str] = ()  # fields and groups that are stored with the observation after
     backwards: bool = False  # each episode is stored last step first
     # Each episode's first row and the arrays' length, unless the episodes fill them end to end.
     within: tuple[np.ndarray, int] | None = None
@@ -66,17 +67,40 @@ class Run:
     @cached_property
     def closing(self) -> np.ndarray:
         """Bool `[episodes]`: whether the last step is a final observation, with no action."""
-        if self.final in ("row", "successor"):
+        if self.final == "row" or self.successors:
             return np.ones(len(self.lengths), bool)
         last_rows = self.starts + self.lengths - 1
-        terminated, truncated = (flags_at(f, last_rows) for f in (self.terminated, self.truncated))
+        terminated, truncated = self.terminated[last_rows], self.truncated[last_rows]
         # After a termination a lost observation is the last one again: nothing bootstraps from it.
-        return terminated if self.final == "lost" else ~(terminated | truncated)
+        return terminated if self.final == "beyond" else ~(terminated | truncated)
 
     @cached_property
     def steps(self) -> np.ndarray:
         """Of each episode, once aligned."""
-        return self.lengths + (self.closing if self.final in ("successor", "lost") else 0)
+        return self.lengths + (self.closing if self.final == "beyond" else 0)
+
+    def is_late(self, name: str) -> bool:
+        return name.partition("/")[0] in self.late
+
+    def checked(self, name: str) -> Column:
+        """A column, unless it cannot be aligned with the others."""
+        if (column := self.columns.get(name)) is None:
+            raise FormatError(
+                f"{self.where}: has no {name!r}, which other episodes have; "
+                "name the fields to read with keys="
+            )
+        alone = len(self.lengths) == 1 and not self.within
+        if alone and name not in self.observations and not self.is_late(name):
+            # One episode's array may go with its actions or with its observations.
+            other = self.rows + (-1 if self.final == "row" else 1)
+            return column.check(self.where, name, self.rows, other)
+        column.check(self.where, name, self.rows)
+        if not self.successors or name not in self.observations:
+            return column
+        after = self.successors.get(name)
+        if after is None or squeezed(after.shape) != squeezed(column.shape):
+            raise FormatError(f"{self.where}: {name!r} has no next observation of its shape")
+        return common_type([column, after.check(self.where, f"next {name}", self.rows)])
 
 
 class Unopened(NamedTuple):
@@ -85,10 +109,6 @@ class Unopened(NamedTuple):
     open: Callable[[], Run]
     splits: Collection[str] = ()
     number: int | None = None  # by default, its place among the episodes
-
-
-def flags_at(flags: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
-    return np.zeros(len(rows), bool) if flags is None else flags[rows]
 
 
 def align(
@@ -114,11 +134,11 @@ def align(
     acted = every if run.final == "verbatim" else np.flatnonzero(~is_final)
 
     def result_rows(name: str) -> np.ndarray:
-        return rows[acted] + (name in run.late)
+        return rows[acted] + run.is_late(name)
 
     out["is_first"][:], out["is_last"][:] = times == 0, left == 0
-    out["terminated"][acted] = flags_at(run.terminated, result_rows("terminated"))
-    out["truncated"][acted] = flags_at(run.truncated, result_rows("truncated"))
+    out["terminated"][acted] = run.terminated[result_rows("terminated")]
+    out["truncated"][acted] = run.truncated[result_rows("truncated")]
     # An episode that stops without terminating was cut short, whether or not the file says so.
     out["truncated"] |= (left == closing) & ~out["terminated"]
 
@@ -132,7 +152,7 @@ def align(
             yield list(prepare(name, run.successors[name]).copies(rows[finals], array, finals))
         elif name in run.observations:
             yield list(column.copies(rows, array, every))
-        elif name in run.results or name in run.late or not has_final_row(run, column):
+        elif name in run.results or run.is_late(name) or not has_final_row(run, column):
             yield list(column.copies(result_rows(name), array, acted))
         else:
             yield list(column.copies(rows + times - held, array, every))

@@ -1,7 +1,7 @@
 """A scanned source: its chosen episodes, their fields, and their steps."""
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cached_property
 from itertools import pairwise
 
@@ -15,10 +15,9 @@ from gpubuf.datasets.blocks import Blocks
 from gpubuf.datasets.casting import UserArray, as_numpy, exactly
 from gpubuf.datasets.choosing import Choice, EpisodeNumbers, choose, splits_of
 from gpubuf.datasets.containers.column import NUMERIC, Column, common_type
-from gpubuf.datasets.formats.table import checked_column, plain_field
 from gpubuf.datasets.naming import Names
 from gpubuf.datasets.refusals import blaming
-from gpubuf.datasets.sources import Source, scanning
+from gpubuf.datasets.sources import Source, scan
 from gpubuf.fields import AnyField, Field, Image
 
 Relabel = Callable[[Steps], UserArray]
@@ -49,10 +48,10 @@ class Dataset:
     ) -> None:
         self.size = None if size is None else checked_size(size)
         self.relabel = relabel
-        with scanning(source, format) as scan:
-            self.where, self.format, self.paths = scan.where, scan.format, scan.paths
-            self.splits = splits_of(scan.entries)
-            self.choice = choose(self.where, scan.entries, episodes, shard)
+        with ExitStack() as cleanup:
+            self.where, self.format, self.paths, entries = scan(source, format, cleanup)
+            self.choice = choose(self.where, entries, episodes, shard)
+        self.splits = splits_of(entries)
         self.runs, self.lengths = self.choice.runs, self.choice.steps
         self.names = Names(self.where, self.runs, rename or {}, ["reward"] if relabel else [])
         self.images = None if images is None else self.names.sources(images)
@@ -80,7 +79,7 @@ class Dataset:
 
     def _checked(self, name: str) -> Column:
         """A column of the shape and dtype that hold this source in every run."""
-        columns = [checked_column(run, name) for run in self.runs]
+        columns = [run.checked(name) for run in self.runs]
         for file in dict.fromkeys(file for column in columns for file in column.files):
             with blaming(file.path):
                 file.check_present()
@@ -90,10 +89,10 @@ class Dataset:
         run = self.runs[0]
         declared = run.declared.get(name)
         if any(other.declared.get(name) != declared for other in self.runs):
-            declared = plain_field(column)  # the files differ in width
+            declared = column.field  # the files differ in width
         if self.images is not None:
             if name not in self.images:
-                return declared if isinstance(declared, Field) else plain_field(column)
+                return declared if isinstance(declared, Field) else column.field
             if not isinstance(declared, Image):
                 return frames.image_for(column.shape, run.layout)
         if declared is not None:
@@ -102,18 +101,27 @@ class Dataset:
             return frames.image_for(column.shape, run.layout)
         if column.dtype != np.uint8 and not plain and frames.looks_like_colour(name, column):
             raise frames.not_bytes(run.where, name, column.dtype)
-        return plain_field(column)
+        return column.field
 
     def steps(
         self, fields: Mapping[str, AnyField], start: int, stop: int
     ) -> Generator[Steps, None, None]:
-        """Steps `start` to `stop` of the chosen episodes, in blocks, under their source names."""
+        """Steps `start` to `stop` of the chosen episodes, in blocks, under their source names.
+
+        An episode that is cut at either end gets its flags there.
+        """
         reader = Blocks(self.choice, fields)
         blocks = (reader.between_episodes if self.relabel else reader.anywhere)(start, stop)
         with closing(reader.read(blocks)) as loaded:
             for block in blocks:
                 part = slice(max(0, start - block.start), stop - block.start)
-                yield {key: rows[part] for key, rows in self._relabelled(next(loaded)).items()}
+                steps = {key: rows[part] for key, rows in self._relabelled(next(loaded)).items()}
+                steps["is_first"][0] |= block.start <= start
+                if block.stop >= stop:
+                    steps["truncated"][-1] |= not (steps["is_last"][-1] or steps["terminated"][-1])
+                    steps["is_last"][-1] = True
+                yield steps
+                del steps
 
     def episodes(
         self, names: Mapping[str, str], among: np.ndarray | slice = slice(None)

@@ -183,7 +183,7 @@ def read(
     step_bytes = sum(field.nbytes for field in fields.values())
     blocks = dataset.steps(found, start, stop)
     with progress("reading", stop - start, "step") as bar, closing(blocks):
-        for steps in closed_at_both_ends(blocks, stop - start):
+        for steps in blocks:
             for part in slices(len(steps["is_last"]), step_bytes, EXTEND_BYTES):
                 rows = part.stop - part.start
                 values = {name: fit(steps[names[name]][part]) for name, fit in fitters.items()}
@@ -197,16 +197,3 @@ def read(
         buffer.extra = {"tasks": list(tasks)}
     buffer.frozen = True
     return buffer
-
-
-def closed_at_both_ends(blocks: Iterator[Steps], count: int) -> Iterator[Steps]:
-    """`count` steps, with flags where `max_steps` has cut into an episode."""
-    done = 0
-    for steps in blocks:
-        steps["is_first"][0] |= not done
-        done += len(steps["is_last"])
-        if done == count:
-            steps["truncated"][-1] |= not (steps["is_last"][-1] or steps["terminated"][-1])
-            steps["is_last"][-1] = True
-        yield steps
-        del steps

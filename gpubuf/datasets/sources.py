@@ -1,10 +1,10 @@
 """From what the user names to runs: find the files, open them and recognise their format."""
 
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,19 +14,19 @@ from gpubuf.checkpoint import is_checkpoint
 from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers import zarrs
 from gpubuf.datasets.containers.arrow import Arrow
-from gpubuf.datasets.containers.buffers import Stored, load_checkpoint
+from gpubuf.datasets.containers.buffers import Stored, mapped_checkpoint
 from gpubuf.datasets.containers.column import File
 from gpubuf.datasets.containers.hdf5 import Hdf5
 from gpubuf.datasets.containers.npz import Npz
 from gpubuf.datasets.containers.pickles import OPENERS, Pickle
-from gpubuf.datasets.containers.spool import NestedSteps
-from gpubuf.datasets.formats import FORMATS, dreamerv3, native, recognise
+from gpubuf.datasets.containers.spool import NestedSteps, Spool
+from gpubuf.datasets.formats import FORMATS, recognise
 from gpubuf.datasets.formats.lerobot_meta import INFO, LeRobotFolder
 from gpubuf.datasets.refusals import Refusal, blaming
 from gpubuf.errors import FormatError
 
-PathLike = str | os.PathLike[str]
-Source = PathLike | Iterable[PathLike] | Buffer | Iterable[NestedSteps]
+PathName = str | os.PathLike
+Source = PathName | Iterable[PathName] | Buffer | Iterable[NestedSteps]
 
 CONTAINER_SIGNATURES: dict[tuple[bytes, ...], type[File]] = {
     (b"PK",): Npz,
@@ -90,9 +90,9 @@ def without_aliases(paths: list[Path]) -> list[Path]:
     return [path for path in paths if path in kept]
 
 
-def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+def find_files(paths: PathName | Iterable[PathName]) -> list[Path]:
     files = []
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+    for given in [paths] if isinstance(paths, PathName) else paths:
         path = Path(given).expanduser().absolute()
         if not path.exists():
             raise FileNotFoundError(f"{path}: no such file or folder")
@@ -107,7 +107,7 @@ def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
 
 def open_file(path: Path) -> File:
     if is_checkpoint(path):
-        return Stored(load_checkpoint(path), path)
+        return mapped_checkpoint(path)
     with blaming(path):
         if container := folder_container(path):
             return container(path)
@@ -127,65 +127,40 @@ def open_file(path: Path) -> File:
         raise Refusal(f"unknown kind of file: not {KINDS}")
 
 
-def of_one_format(files: Iterator[File], format: str | None) -> tuple[str, Iterator[File]]:
-    first = next(files)
-    name = format or recognise(first)
-
-    def checked(file: File) -> File:
-        if format is None and file is not first and (other := recognise(file)) != name:
-            raise FormatError(f"mixed formats: {first.path} is {name}, but {file.path} is {other}")
-        # The two share their keys but not their alignment, so nothing else would fail.
-        if name == "dreamer" and dreamerv3.matches(file):
-            raise FormatError(f"{file.path}: is a DreamerV3 chunk; its format is 'dreamerv3'")
-        return file
-
-    return name, map(checked, itertools.chain([first], files))
-
-
-@contextmanager
-def scanning_files(paths: list[Path], format: str | None) -> Iterator[Scan]:
-    opened: list[File] = []
-
-    def in_turn() -> Iterator[File]:
+def opened_in_turn(paths: Sequence[Path], cleanup: ExitStack) -> Generator[File, None, None]:
+    with progress("scanning", len(paths), "file") as bar:
         for path in paths:
-            opened.append(open_file(path))
-            yield opened[-1]
-            opened[-1].close()  # there may be thousands
+            yield (file := cleanup.enter_context(closing(open_file(path))))
+            file.close()  # there may be thousands
             bar.update()
 
-    try:
-        with progress("scanning", len(paths), "file") as bar:
-            name, files = of_one_format(in_turn(), format)
-            entries = list(FORMATS[name].scan(files))
-        where = str(paths[0]) + " and the files after it" * (len(paths) > 1)
-        yield Scan(where, name, paths, entries)
-    finally:
-        for file in opened:
-            file.close()
 
-
-def scanning(source: Source, format: str | None) -> AbstractContextManager[Scan]:
-    """A source's episodes, from its headers and flags. On leaving, every file is closed."""
+def scan(source: Source, format: str | None, cleanup: ExitStack) -> Scan:
+    """A source's episodes, from its headers and flags. `cleanup` closes its files."""
     if format is not None and format not in FORMATS:
         raise ValueError(f"format must be one of {sorted(FORMATS)}, not {format!r}")
     if isinstance(source, Mapping):
         raise TypeError("source is one mapping; to read it as an episode, put it in a list")
-    items: Iterator[Any] = iter(
-        [source] if isinstance(source, str | os.PathLike | Buffer) else source
-    )
-    if (first := next(items, None)) is None:
+    items: Iterator[Any] = iter([source] if isinstance(source, PathName | Buffer) else source)
+    if (head := next(items, None)) is None:
         raise ValueError("the source is empty: it has no paths and no episodes")
-    items = itertools.chain([first], items)
-    if isinstance(first, str | os.PathLike):
-        return scanning_files(find_files(items), format)
-    if format not in (None, "gpubuf"):
-        raise ValueError(
-            f"format={format!r} is for files; buffers and episodes are aligned already"
-        )
-    if isinstance(first, Buffer):
-        runs = [native.from_buffer(Stored(buffer)) for buffer in items]
+    items, paths = chain([head], items), []
+    files: Iterator[File]
+    if isinstance(head, PathName):
+        paths = find_files(items)
+        files = cleanup.enter_context(closing(opened_in_turn(paths, cleanup)))
+    elif format not in (None, "gpubuf"):
+        raise ValueError(f"format={format!r} is for files; buffers and episodes are aligned")
     else:
-        runs = list(native.from_episodes(items))
-    return nullcontext(
-        Scan(runs[0].where if isinstance(first, Buffer) else "the episodes", "gpubuf", [], runs)
-    )
+        files = (Stored([b]) for b in items) if isinstance(head, Buffer) else iter([Spool(items)])
+    first = next(files)
+    name = format or recognise(first)
+
+    def checked(file: File) -> File:
+        if format is None and (other := recognise(file)) != name:
+            raise FormatError(f"mixed formats: {first.path} is {name}, but {file.path} is {other}")
+        return file
+
+    entries = list(FORMATS[name].scan(chain([first], map(checked, files))))
+    where = str(first.path) + " and the files after it" * (len(paths) > 1)
+    return Scan(where, name, paths, entries)

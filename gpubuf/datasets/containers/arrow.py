@@ -17,25 +17,20 @@ if TYPE_CHECKING:
 MOST_VALUES = 1 << 28  # in one column of a row group, which is decoded whole
 
 
-def checked_height(group: pyarrow.parquet.RowGroupMetaData) -> int:
-    if any(group.column(i).num_values > MOST_VALUES for i in range(group.num_columns)):
-        raise Refusal(f"a column has over {MOST_VALUES:,} values in one row group")
-    return group.num_rows
-
-
 class Arrow(File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.pa = require("pyarrow", "pyarrow", f"Reading {path}")
         self.routes: dict[str, tuple[str, ...]] = {}
-        self._table: pyarrow.Table | pyarrow.parquet.ParquetFile | None = None
         with path.open("rb") as handle:
             self.parquet = handle.read(4) == b"PAR1"
         if self.parquet:
             metadata, schema = self.table.metadata, self.table.schema_arrow
-            heights = [
-                checked_height(metadata.row_group(i)) for i in range(metadata.num_row_groups)
-            ]
+            groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+            counts = (g.column(i).num_values for g in groups for i in range(g.num_columns))
+            if max(counts, default=0) > MOST_VALUES:
+                raise Refusal(f"a column has over {MOST_VALUES:,} values in one row group")
+            heights = [group.num_rows for group in groups]
         else:
             heights, schema = [self.table.num_rows], self.table.schema
         self.starts = np.cumsum([0, *heights])  # of the row groups
@@ -44,14 +39,13 @@ class Arrow(File):
 
     @property
     def table(self) -> pyarrow.Table | pyarrow.parquet.ParquetFile:
-        if self._table is None:
-            source = self.pa.memory_map(str(self.path))
-            if self.parquet:
-                parquet = require("pyarrow.parquet", "pyarrow", f"Reading {self.path}")
-                self._table = parquet.ParquetFile(source)
-            else:
-                self._table = self.pa.ipc.open_file(source).read_all()
-        return self._table
+        return self.opened(self.path, self._open)
+
+    def _open(self) -> pyarrow.Table | pyarrow.parquet.ParquetFile:
+        source = self.pa.memory_map(str(self.path))
+        if self.parquet:
+            return require("pyarrow.parquet", "pyarrow", f"Reading {self.path}").ParquetFile(source)
+        return self.pa.ipc.open_file(source).read_all()
 
     def _list(self, field: pyarrow.Field, route: tuple[str, ...]) -> None:
         check_nesting(len(route))
@@ -85,15 +79,13 @@ class Arrow(File):
         types = self.pa.types
         return types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind)
 
-    def _values(self, name: str, group: int) -> pyarrow.ChunkedArray:
-        if not self.parquet:
-            return self.table[name]
-        return self.table.read_row_group(group, [name], use_threads=False)[name]
-
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         name, *inner = self.routes[key]
         group = int(self.starts.searchsorted(start, "right")) - 1
-        chunks, first = self._values(name, group).chunks, int(self.starts[group])
+        table = self.table
+        if self.parquet:
+            table = table.read_row_group(group, [name], use_threads=False)
+        chunks, first = table[name].chunks, int(self.starts[group])
         while first + len(chunks[0]) <= start:
             first += len(chunks.pop(0))
         values, shape = chunks[0], [len(chunks[0])]
@@ -112,7 +104,3 @@ class Arrow(File):
         if values.null_count:
             raise Refusal("has missing values")
         return first, values.to_numpy(zero_copy_only=False).reshape(shape)
-
-    def close(self) -> None:
-        super().close()
-        self._table = None

@@ -41,6 +41,10 @@ class ChunkGrid(NamedTuple):
         sides = zip(self.shape[1:], self.chunk[1:], strict=True)
         return itertools.product(first_rows, *(range(0, size, side) for size, side in sides))
 
+    def widened(self, start: int, stop: int) -> tuple[int, int]:
+        """The rows of the bands that hold these."""
+        return start - start % self.height, min(self.shape[0], stop + -stop % self.height)
+
     def bands(
         self, start: int, stop: int, decode: Callable[[Shape], np.ndarray]
     ) -> tuple[int, np.ndarray]:
@@ -49,7 +53,7 @@ class ChunkGrid(NamedTuple):
         Args:
             decode: gives the chunk at a corner. Several threads call it.
         """
-        start, stop = start - start % self.height, min(self.shape[0], stop + -stop % self.height)
+        start, stop = self.widened(start, stop)
         corners = list(self.corners(range(start, stop, self.height)))
         if len(corners) == 1:  # which needs no copy
             return start, decode(corners[0])[tuple(map(slice, (stop - start, *self.shape[1:])))]

@@ -7,15 +7,15 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpubuf._threads import in_parallel
-from gpubuf.datasets.refusals import blaming
+from gpubuf.datasets.refusals import MOST_ROW_BYTES, blaming
 from gpubuf.errors import FormatError
-from gpubuf.fields import squeezed
+from gpubuf.fields import Field, squeezed
 
 Shape = tuple[int, ...]
 Layout = Literal["HWC", "CHW"]
@@ -37,6 +37,13 @@ class File:
         self.constants: NamedColumns = {}  # arrays without axes, as one row
         self.groups: list[str] = []
         self.bands: dict[str, tuple[int, np.ndarray]] = {}
+        self.handles: dict[object, Any] = {}
+
+    def opened(self, name: object, open: Callable[[], Any]) -> Any:
+        """A handle that is opened when it is first needed, and lasts until `close`."""
+        if name not in self.handles:
+            self.handles[name] = open()
+        return self.handles[name]
 
     def declare(self, key: str, shape: Shape, dtype: np.dtype) -> Column:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -81,6 +88,9 @@ class File:
     def close(self) -> None:
         """Release handles and caches. A later `read` opens the file again."""
         self.bands.clear()
+        while self.handles:
+            if hasattr(handle := self.handles.popitem()[1], "close"):
+                handle.close()
 
 
 class Segment(NamedTuple):
@@ -167,6 +177,15 @@ class Column:
         return self.dtype.kind in "SU"
 
     @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in NUMERIC and self.dtype.itemsize <= 8 and 0 not in self.shape
+
+    @property
+    def field(self) -> Field:
+        """The one that holds its rows as they are."""
+        return Field(self.shape, self.dtype)  # type: ignore[arg-type]
+
+    @property
     def key(self) -> str:
         """Its name in its first file."""
         return self.segments[0].key
@@ -174,6 +193,21 @@ class Column:
     @property
     def files(self) -> set[File]:
         return {segment.file for segment in self.segments}
+
+    def check(self, where: str, name: str, *rows: int) -> Column:
+        """This column, unless it is no array of numbers with one of these lengths."""
+        if len(self) not in rows:
+            cause = f"ragged arrays: {name!r} has {len(self)} rows where {rows[0]} are needed"
+        elif 0 in self.shape:
+            cause = f"{name!r} is empty: its rows have the shape {self.shape}"
+        elif not self.is_numeric:
+            held = "Python objects or uneven rows" if self.dtype.hasobject else self.dtype.name
+            cause = f"{name!r} holds {held}, not an array of numbers"
+        elif self.row_bytes > MOST_ROW_BYTES:
+            cause = f"a row of {name!r} takes over {MOST_ROW_BYTES:,} bytes"
+        else:
+            return self
+        raise FormatError(f"{where}: {cause}")
 
     def cut(self, start: int, stop: int) -> Column:
         kept = [s for s in self.segments if s.start < stop and start < s.stop]

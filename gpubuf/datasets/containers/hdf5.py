@@ -19,14 +19,16 @@ if TYPE_CHECKING:
 
 CACHE_BYTES = 128 << 20  # holds one band of chunks of a V-D4RL shard
 INFLATE_BYTES = 4 << 20  # at a time, so that starting threads is worth it
-MOST_OPEN = 32  # arrays of a file that keep their chunk cache
+MOST_KEPT_BANDS = 32  # a file may have thousands of arrays that are not read to their end
 
 
-class Written(NamedTuple):
-    """Which bands of `height` rows an array holds, if it does not hold them all."""
+class Allocation(NamedTuple):
+    """How an array lies in its file. One without chunks counts as a single chunk."""
 
-    height: int
-    bands: np.ndarray
+    grid: ChunkGrid
+    filters: list[int]
+    written: np.ndarray | None  # the numbers of the bands that it holds, unless that is all
+    fill: np.ndarray  # what HDF5 gives for the others, raising nothing
 
 
 class Hdf5(File):
@@ -35,10 +37,8 @@ class Hdf5(File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.h5py = require("h5py", "h5py", f"Reading {path}")
-        self.partial: dict[str, Written] = {}
-        self._filtered: dict[str, tuple[ChunkGrid, list[int]]] = {}  # and each filter's number
-        self._handle: h5py.File | None = None
-        self._arrays: dict[str, h5py.Dataset] = {}
+        self._allocations: dict[str, Allocation] = {}
+        self._latest: dict[str, h5py.h5d.DatasetID] = {}  # each open array has a cache of chunks
         self._seen: set[int] = set()  # groups
         self._stored = self._followed = 0  # links
         try:
@@ -49,9 +49,7 @@ class Hdf5(File):
 
     @property
     def handle(self) -> h5py.File:
-        if self._handle is None:
-            self._handle = self.h5py.File(self.path, "r")
-        return self._handle
+        return self.opened(self.path, lambda: self.h5py.File(self.path, "r"))
 
     def _list(self, group: h5py.h5g.GroupID, prefix: str) -> None:
         names: list[bytes] = []
@@ -70,27 +68,36 @@ class Hdf5(File):
                 dtype, shape = item.dtype, item.shape or ()
                 text = dtype.kind == "O" and self.h5py.check_string_dtype(dtype)
                 self.declare(key, shape, np.dtype(str) if text else dtype)
-                if shape and item.get_offset() is None and (written := self._written(key, item)):
-                    self.partial[key] = written
 
-    def _written(self, key: str, array: h5py.h5d.DatasetID) -> Written | None:
-        """HDF5 reads what was never written as a fill value, and raises nothing."""
-        plist, layouts, rows = array.get_create_plist(), self.h5py.h5d, array.shape[0]
-        if plist.get_layout() == layouts.CHUNKED:
-            grid = ChunkGrid(array.shape, plist.get_chunk(), array.dtype)
-            height, across = grid.height, grid.across
-            if filters := [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]:
-                self._filtered[key] = grid, filters
-            if array.get_num_chunks() == -(-rows // height) * across:
-                return None
-            counts: Counter[int] = Counter()
-            array.chunk_iter(lambda chunk: counts.update([chunk.chunk_offset[0] // height]))
-            return Written(height, np.array(sorted(b for b in counts if counts[b] == across), int))
-        if plist.get_layout() == layouts.VIRTUAL:
-            whole = self._mapped(array) >= math.prod(array.shape)
-        else:  # values in a raw file elsewhere could be any file's bytes
-            whole = array.get_storage_size() and not plist.get_external_count()
-        return None if whole else Written(max(1, rows), np.zeros(0, int))
+    def _array(self, key: str) -> h5py.h5d.DatasetID:
+        if key not in self._latest:
+            self._latest = {key: self.h5py.h5d.open(self.handle.id, key.encode())}
+        return self._latest[key]
+
+    def _allocation(self, key: str) -> Allocation:
+        if key in self._allocations:
+            return self._allocations[key]
+        h5py, array = self.h5py, self._array(key)
+        plist, shape, dtype = array.get_create_plist(), array.shape, array.dtype
+        layout, written, fill = plist.get_layout(), None, np.zeros(1, dtype)
+        grid = ChunkGrid(shape, plist.get_chunk() if layout == h5py.h5d.CHUNKED else shape, dtype)
+        if layout == h5py.h5d.CHUNKED:
+            if array.get_num_chunks() != -(-shape[0] // grid.height) * grid.across:
+                counts: Counter[int] = Counter()
+                array.chunk_iter(lambda c: counts.update([c.chunk_offset[0] // grid.height]))
+                written = np.array(sorted(b for b in counts if counts[b] == grid.across), int)
+        elif layout == h5py.h5d.VIRTUAL:
+            written = None if self._mapped(array) >= math.prod(shape) else np.zeros(0, int)
+        elif plist.get_external_count() or not array.get_storage_size():
+            written = np.zeros(0, int)  # values in a raw file elsewhere could be any file's bytes
+        if dtype.kind in NUMERIC:
+            plist.get_fill_value(fill)
+        filters = [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
+        if not all(map(h5py.h5z.filter_avail, filters)):
+            require("hdf5plugin", "hdf5plugin", f"Reading {key!r} in {self.path}")
+        if missing := [number for number in filters if not h5py.h5z.filter_avail(number)]:
+            raise Refusal(f"needs HDF5 filter {missing[0]}, which h5py and hdf5plugin lack")
+        return self._allocations.setdefault(key, Allocation(grid, filters, written, fill))
 
     def _mapped(self, array: h5py.h5d.DatasetID) -> int:
         """How many values of a virtual array come from arrays that exist."""
@@ -103,93 +110,70 @@ class Hdf5(File):
         return total
 
     def check_written(self, key: str, rows: np.ndarray) -> None:
-        if key in self.partial:
-            height, bands = self.partial[key]
-            if len(missing := rows[~np.isin(rows // height, bands)]):
-                raise Refusal(f"row {missing[0]} was never written, or lies in another file")
+        grid, _, written, _ = self._allocation(key)
+        if written is not None and len(missing := rows[~np.isin(rows // grid.height, written)]):
+            raise Refusal(f"row {missing[0]} was never written, or lies in another file")
+
+    def check_written_to(self, key: str, stop: int) -> None:
+        """The same for all rows before `stop`, with no more work than the file has chunks."""
+        grid, _, written, _ = self._allocation(key)
+        if written is not None:
+            end = min(stop, (len(written) + 1) * grid.height)
+            self.check_written(key, np.arange(0, end, grid.height))
 
     def blank_rows(self, key: str, most: int) -> int:
         """How many rows at an array's end hold nothing but its fill value, up to `most`."""
-        column = self.columns[key]
-        rows = len(column)
-        height, bands = self.partial.get(key, Written(rows, np.zeros(1, int)))
-        for band in bands[::-1].tolist():
+        grid, _, written, fill = self._allocation(key)
+        rows, row_bytes = grid.shape[0], self.columns[key].row_bytes
+
+        def used(values: np.ndarray) -> np.ndarray:
+            return (values != fill) & ((values == values) | (fill == fill))  # NaN may be fill
+
+        if written is None and used(self._rows(key, rows - 1, rows)[1]).any():
+            return 0  # the last row nearly always settles the matter
+        height, bands = (rows, [0]) if written is None else (grid.height, written.tolist())
+        for band in reversed(bands):
             stop = min(rows, (band + 1) * height)
-            count = stop - max(band * height, rows - most)
-            # The last row goes first and alone, since it nearly always settles the matter.
-            for part in (slice(0, 1), *slices(count, column.row_bytes)) if count > 0 else ():
-                array = self._array(key)
-                values, fill = array[stop - part.stop : stop - part.start], array.fillvalue
-                used = (values != fill) & ((values == values) | (fill == fill))  # NaN may be fill
-                if used.any():
-                    return rows - (stop - part.stop + int(used.nonzero()[0][-1]) + 1)
+            for part in slices(stop - max(band * height, rows - most), row_bytes):
+                first = stop - part.stop
+                if len(found := used(self.read(key, first, stop - part.start)).nonzero()[0]):
+                    return rows - (first + int(found[-1]) + 1)
         return most
 
-    def _array(self, key: str) -> h5py.Dataset:
-        if key not in self._arrays:
-            if len(self._arrays) == MOST_OPEN:
-                del self._arrays[oldest := next(iter(self._arrays))]
-                self.bands.pop(oldest, None)
-            self._arrays[key] = self.h5py.Dataset(self._open(key), readonly=True)
-        return self._arrays[key]
+    def _rows(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
+        array, spaces, grid = self._array(key), self.h5py.h5s, self._allocation(key).grid
+        rows = np.empty((stop - start, *grid.shape[1:]), grid.dtype)
+        source = target = spaces.ALL
+        if grid.shape not in (rows.shape, ()):
+            source, target = array.get_space(), spaces.create_simple(rows.shape)
+            source.select_hyperslab((start, *(0 for _ in rows.shape[1:])), rows.shape)
+        array.read(target, source, rows)
+        return start, rows
 
-    def _open(self, key: str) -> h5py.h5d.DatasetID:
-        """With a cache for one band of chunks, which can be thousands of rows tall."""
-        h5py = self.h5py
-        if key not in self._filtered:
-            return h5py.h5d.open(self.handle.id, key.encode())
-        grid, filters = self._filtered[key]
-        if not all(map(h5py.h5z.filter_avail, filters)):
-            require("hdf5plugin", "hdf5plugin", f"Reading {key!r} in {self.path}")
-        if missing := [number for number in filters if not h5py.h5z.filter_avail(number)]:
-            raise Refusal(f"needs HDF5 filter {missing[0]}, which h5py and hdf5plugin lack")
-        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        slots = min(16 * grid.across + 1, 1_000_003)
-        access.set_chunk_cache(slots, min(grid.band_bytes, CACHE_BYTES), 1)
-        return h5py.h5d.open(self.handle.id, key.encode(), access)
-
-    def _is_plain_gzip(self, key: str) -> bool:
-        """Whether each chunk is there, and inflates to the bytes of a NumPy array."""
-        if key not in self._filtered or key in self.partial:
-            return False
-        grid, filters = self._filtered[key]
-        return (
-            filters == [self.h5py.h5z.FILTER_DEFLATE]
-            and grid.dtype.kind in NUMERIC
-            and grid.band_bytes <= CACHE_BYTES
-            and self._array(key).id.get_type() == self.h5py.h5t.py_create(grid.dtype)
-        )
-
-    def _inflated(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
-        """h5py would inflate one chunk at a time, under its lock."""
-        stored, (grid, _) = self._array(key).id, self._filtered[key]
+    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
+        grid, filters, written, _ = self._allocation(key)
+        if not filters or stop - start == grid.shape[0]:
+            return self._rows(key, start, stop)
+        if len(self.bands) >= MOST_KEPT_BANDS:
+            del self.bands[next(iter(self.bands))]
+        # A chunk is unpacked whole, however few of its rows are read, so all of them are kept.
+        h5py, array, row_bytes = self.h5py, self._array(key), self.columns[key].row_bytes
+        if grid.band_bytes > CACHE_BYTES:
+            most = start + rows_in(row_bytes, CACHE_BYTES)
+            return self._rows(key, start, min(most, grid.shape[0]))
+        plain = grid.dtype.kind in NUMERIC and array.get_type() == h5py.h5t.py_create(grid.dtype)
+        if filters != [h5py.h5z.FILTER_DEFLATE] or written is not None or not plain:
+            return self._rows(key, *grid.widened(start, stop))
 
         def inflate(corner: Shape) -> np.ndarray:
-            unfiltered, data = stored.read_direct_chunk(corner)
+            """h5py would inflate one chunk at a time, under its lock."""
+            unfiltered, data = array.read_direct_chunk(corner)
             data = data if unfiltered else zlib.decompress(data, bufsize=grid.chunk_bytes)
             return np.frombuffer(data, grid.dtype).reshape(grid.chunk)
 
-        first = start - start % grid.height
-        least = rows_in(self.columns[key].row_bytes, INFLATE_BYTES)
-        return grid.bands(start, max(stop, first + least), inflate)
-
-    def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
-        rows = len(self.columns.get(key) or self.constants[key])
-        if stop - start == rows:
-            stored = self._arrays.pop(key).id if key in self._arrays else self._open(key)
-            whole = np.empty(stored.shape, stored.dtype)
-            stored.read(self.h5py.h5s.ALL, self.h5py.h5s.ALL, whole)
-            return 0, np.atleast_1d(whole)
-        if self._is_plain_gzip(key):
-            return self._inflated(key, start, stop)
-        array = self._array(key)
-        if stop == rows:
-            del self._arrays[key]
-        return start, array[start:stop]
+        least = start - start % grid.height + rows_in(row_bytes, INFLATE_BYTES)
+        return grid.bands(start, max(stop, least), inflate)
 
     def close(self) -> None:
+        self._latest.clear()
         super().close()
-        self._arrays.clear()
-        if self._handle is not None:
-            self._handle.close()
-            self._handle = None

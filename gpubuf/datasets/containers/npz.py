@@ -59,8 +59,6 @@ class Npz(File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.members: dict[str, Member] = {}
-        self.streams: dict[str, IO[bytes]] = {}
-        self.archive: zipfile.ZipFile | None = None
         with zipfile.ZipFile(path) as archive:
             check_sizes(archive, path)
             for info in archive.infolist():
@@ -86,26 +84,16 @@ class Npz(File):
             start, stop = 0, rows
         row_bytes = math.prod(shape) * dtype.itemsize
         position = header + start * row_bytes
-        self.archive = self.archive or zipfile.ZipFile(self.path)
-        if key in self.streams and self.streams[key].tell() > position:
-            self.streams.pop(key).close()
-        if key not in self.streams:
-            self.streams[key] = self.archive.open(info)
-        skip_to(self.streams[key], position)
-        values = np.frombuffer(self.streams[key].read((stop - start) * row_bytes), dtype)
+        archive = self.opened(self.path, lambda: zipfile.ZipFile(self.path))
+        if key in self.handles and self.handles[key].tell() > position:
+            self.handles.pop(key).close()
+        skip_to(stream := self.opened(key, lambda: archive.open(info)), position)
+        values = np.frombuffer(stream.read((stop - start) * row_bytes), dtype)
         return start, values.reshape(stop - start, *shape, order="F" if fortran else "C")
 
     def verify(self) -> None:
-        for key, stream in self.streams.items():
-            size = self.members[key].info.file_size
-            if size - stream.tell() <= VERIFY_BYTES:
+        for key, member in self.members.items():
+            stream, size = self.handles.get(key), member.info.file_size
+            if stream is not None and size - stream.tell() <= VERIFY_BYTES:
                 with blaming(f"{self.path}, {key!r}"):
                     skip_to(stream, size)
-
-    def close(self) -> None:
-        super().close()
-        while self.streams:
-            self.streams.popitem()[1].close()
-        if self.archive is not None:
-            self.archive.close()
-            self.archive = None

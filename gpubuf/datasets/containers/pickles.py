@@ -5,7 +5,7 @@ import lzma
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -68,7 +68,6 @@ class Pickle(File):
         super().__init__(path)
         with path.open("rb") as handle:
             self.opener = OPENERS.get(handle.read(2), open)
-        self.streams: dict[str, IO[bytes]] = {}  # one for each array: going back is slow
         self.arrays = self._load()
         for key, array in self.arrays.items():
             self.declare(key, array.shape, array.dtype)
@@ -90,15 +89,13 @@ class Pickle(File):
         array = self.arrays[key]
         if isinstance(array, np.ndarray):
             return start, np.atleast_1d(array)[start:stop]
-        if key not in self.streams:
-            self.streams[key] = self.opener(self.path, "rb")
+        stream = self.opened(key, lambda: self.opener(self.path, "rb"))  # going back is slow
         row_bytes = self.columns[key].row_bytes
-        self.streams[key].seek(array.data.offset + start * row_bytes)
-        data = self.streams[key].read((stop - start) * row_bytes)
+        stream.seek(array.data.offset + start * row_bytes)
+        data = stream.read((stop - start) * row_bytes)
         return start, np.frombuffer(data, array.dtype).reshape(stop - start, *array.shape[1:])
 
     def close(self) -> None:
+        super().close()
         arrays = self.arrays.items()
         self.arrays = {key: a for key, a in arrays if getattr(a, "nbytes", 0) <= KEPT_BYTES}
-        while self.streams:
-            self.streams.popitem()[1].close()

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,9 @@ NestedSteps = Mapping[str, "UserArray | NestedSteps"]
 
 
 class Spool(File):
-    def __init__(self) -> None:
+    def __init__(self, episodes: Iterable[NestedSteps]) -> None:
         super().__init__(Path("<episodes>"))
+        self.episodes = episodes  # still to be added
         self.offsets: dict[str, int] = {}
         self.stream = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its columns)
         weakref.finalize(self, self.stream.close)

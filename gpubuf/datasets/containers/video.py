@@ -34,6 +34,7 @@ class VideoCursor:
     def __init__(self, path: Path) -> None:
         pyav = require("av", "av", f"Reading {path}")
         self.container = pyav.open(str(path), container_options={"format_whitelist": DEMUXERS})
+        self.close = self.container.close
         self.scaler = pyav.video.reformatter.VideoReformatter()  # setting one up is slow
         self._stream = self.container.streams.video[0]
         use_threads(self._stream)
@@ -71,7 +72,6 @@ class Video(File):
         super().__init__(path)
         self.stored = self.size = stored  # (height, width); a new `size` applies to later reads
         self.times: dict[str, tuple[float, np.ndarray]] = {}
-        self._decoder: VideoCursor | None = None
 
     def clip(self, key: str, start: float, times: np.ndarray) -> Column:
         """The frames at `times`, in seconds from `start`. The file is not opened yet."""
@@ -84,7 +84,7 @@ class Video(File):
             raise Refusal("is missing; leave out its episodes with episodes=, or it with keys=")
 
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
-        decoder = self._decoder = self._decoder or VideoCursor(self.path)
+        decoder = self.opened(self.path, lambda: VideoCursor(self.path))
         (height, width), (first, times) = self.size, self.times[key]
         # Scaling to packed RGB would give each two pixels one colour.
         options = {"format": "gbrp", "interpolation": "AREA", "height": height, "width": width}
@@ -97,8 +97,3 @@ class Video(File):
                 raise Refusal(f"has frames of {frame.height, frame.width}, not of {self.stored}")
             out[:] = decoder.scaler.reformat(frame, **options).to_ndarray()
         return start, frames
-
-    def close(self) -> None:
-        if self._decoder is not None:
-            self._decoder.container.close()
-            self._decoder = None

@@ -4,13 +4,12 @@ Chunks go straight to zarr's codecs. Its arrays would decode them on a pool of t
 which keeps the memory that it used: 150 MB more for PushT.
 """
 
-from __future__ import annotations
-
 import json
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,6 @@ from gpubuf.datasets.containers.chunks import ChunkGrid
 from gpubuf.datasets.containers.column import File, Shape
 from gpubuf.datasets.containers.npz import check_sizes
 from gpubuf.datasets.refusals import Refusal, blaming, check_nesting, require
-
-if TYPE_CHECKING:
-    from numcodecs.abc import Codec
 
 GROUP_MARKS = (".zgroup", "zarr.json")  # the files that make a folder a group, in formats 2 and 3
 MOST_BAND_BYTES = 1 << 30
@@ -33,12 +29,12 @@ def is_zipped_zarr(path: Path) -> bool:
         return any(PurePosixPath(name).name in GROUP_MARKS for name in archive.namelist())
 
 
-def allowed_codec(config: dict[str, Any]) -> Codec:
+def allowed_decoder(config: dict[str, Any]) -> Callable[[bytes], bytes]:
     import numcodecs
 
     if config["id"] not in CODECS:
         raise Refusal(f"uses the codec {config['id']!r}; gpubuf reads {sorted(CODECS)}")
-    return numcodecs.get_codec(config)
+    return numcodecs.get_codec(config).decode
 
 
 def files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -62,21 +58,20 @@ class Zarr(File):
         self.headers: dict[str, dict[str, Any]] = {}
         self.grids: dict[str, ChunkGrid] = {}
         self.root = ""  # a zip may hold the folders above the group
-        self._archive: zipfile.ZipFile | None = None
-        try:
+        with closing(self):
             self.names = self._names()
             self._list()
-        except BaseException:
-            self.close()
-            raise
+
+    @property
+    def archive(self) -> zipfile.ZipFile:
+        return self.opened(self.path, lambda: zipfile.ZipFile(self.path))
 
     def _names(self) -> set[str]:
         """Of every file in the group."""
         if self.path.is_dir():
             return {f.relative_to(self.path).as_posix() for f in files_below(self.path, set())}
-        self._archive = zipfile.ZipFile(self.path)
-        check_sizes(self._archive, self.path)
-        names = self._archive.namelist()
+        check_sizes(self.archive, self.path)
+        names = self.archive.namelist()
         marks = (name for name in names if PurePosixPath(name).name in GROUP_MARKS)
         self.root = "".join(min(marks, key=len).rpartition("/")[:2])
         return {name.removeprefix(self.root) for name in names if name.startswith(self.root)}
@@ -85,7 +80,7 @@ class Zarr(File):
         """A function from a name in the group to that file's bytes, which threads may share."""
         if self.path.is_dir():
             return lambda name: (self.path / name).read_bytes()
-        archive = self._archive = self._archive or zipfile.ZipFile(self.path)
+        archive = self.archive
         return lambda name: archive.read(self.root + name)
 
     def _list(self) -> None:
@@ -123,21 +118,15 @@ class Zarr(File):
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         header, grid, read = self.headers[key], self.grids[key], self._reader()
         configs = [header["compressor"], *reversed(header.get("filters") or ())]
-        codecs = [allowed_codec(config) for config in configs if config]
+        decoders = [allowed_decoder(config) for config in configs if config]
 
         def decode(corner: Shape) -> np.ndarray:
             if (name := f"{key}/{self._chunk_name(key, corner)}") not in self.names:
                 # Rewards may be sparse, and a chunk may lie between the rows that are wanted.
                 return np.full(grid.chunk, header.get("fill_value") or 0, grid.dtype)
             data = read(name)
-            for codec in codecs:
-                data = codec.decode(data)
+            for decoder in decoders:
+                data = decoder(data)
             return np.frombuffer(data, grid.dtype).reshape(grid.chunk, order=header["order"])
 
         return grid.bands(start, stop, decode)
-
-    def close(self) -> None:
-        super().close()
-        if self._archive is not None:
-            self._archive.close()
-            self._archive = None

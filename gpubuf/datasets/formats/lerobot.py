@@ -11,7 +11,7 @@ from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers.column import File, NamedColumns
 from gpubuf.datasets.containers.pictures import decoded, first_picture
 from gpubuf.datasets.formats.lerobot_meta import INFO, LeRobotFolder
-from gpubuf.datasets.formats.table import Table, as_float, is_numeric, plain_field
+from gpubuf.datasets.formats.table import Table, as_float
 from gpubuf.datasets.frames import image_for
 from gpubuf.datasets.refusals import Refusal, blaming
 from gpubuf.errors import FormatError
@@ -22,7 +22,7 @@ EXTRA = re.compile(r"timestamp|(frame_|episode_)?index|(next|complementary_info|
 DEPTH_VIDEO = "depth video, which gpubuf does not decode"
 
 
-def matches(file: File) -> bool:
+def is_lerobot(file: File) -> bool:
     return isinstance(file, LeRobotFolder)
 
 
@@ -80,22 +80,22 @@ def lerobot_run(folder: LeRobotFolder, number: int, tasks: list[str], first_task
         results["reward"] = as_float(table.take("next.reward"))
     task = table.take("task_index")
     table.columns["task_index"] = task.map(lambda index: index + first_task, (), task.dtype)
-    keys = [key for key, c in table.columns.items() if is_numeric(c) and not EXTRA.fullmatch(key)]
+    keys = [key for key, c in table.columns.items() if c.is_numeric and not EXTRA.fullmatch(key)]
     plain = {observation_name(key): table.take(key) for key in keys}
     for key in plain.keys() & folder.info["features"].keys():  # matrices may be stored flat
         shape = tuple(folder.info["features"][key].get("shape", ()))
         if len(shape) > 1 and plain[key].shape == (np.prod(shape),):
             plain[key] = replace(plain[key], shape=shape)
-    declared: dict[str, AnyField] = {k: plain_field(c) for k, c in (plain | frames).items()}
+    declared: dict[str, AnyField] = {k: c.field for k, c in (plain | frames).items()}
     declared |= {key: image_for(c.shape) for key, c in frames.items() if c.dtype == np.uint8}
     return Run(
         table.where, table.lengths(), frames | plain, results, table.columns, terminated,
-        final="lost", tasks=tasks, left_out=dict.fromkeys(folder.depth_cameras, DEPTH_VIDEO),
-        declared=declared,
+        np.zeros_like(terminated), final="beyond", declared=declared, tasks=tasks,
+        left_out=dict.fromkeys(folder.depth_cameras, DEPTH_VIDEO),
     )  # fmt: skip
 
 
-def scan(files: Iterable[File]) -> Iterator[Unopened]:
+def lerobot_episodes(files: Iterable[File]) -> Iterator[Unopened]:
     """Each further dataset numbers its episodes and tasks on from those before it."""
     tasks: list[str] = []
     first_episode = 0

@@ -21,26 +21,18 @@ TEMPLATE = re.compile(r"([^{}]|\{[a-z_]+(:\d{0,2}d)?\})+")  # str.format could d
 MetaEntry = dict[str, Any]
 
 
-def json_lines(path: Path) -> list[MetaEntry]:
+def meta_rows(path: Path) -> list[MetaEntry]:
+    """Version 2 lists things in lines of JSON, and version 3 in Parquet."""
     with blaming(path):
-        return [
-            json.loads(line) for line in present(path).read_bytes().splitlines() if line.strip()
-        ]
-
-
-def parquet_rows(path: Path) -> list[MetaEntry]:
-    with blaming(path):
-        table = Arrow(present(path)).table
+        if not path.is_file():
+            raise Refusal("is missing")
+        if path.suffix == ".jsonl":
+            return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        table = Arrow(path).table
         if table.metadata.num_rows > MOST_LISTED:
             raise Refusal(f"has over {MOST_LISTED:,} rows")
         names = [name for name in table.schema_arrow.names if not name.startswith("stats/")]
         return table.read(names, use_threads=False).to_pylist()
-
-
-def present(path: Path) -> Path:
-    if not path.is_file():
-        raise Refusal("is missing")
-    return path
 
 
 def frame_size(feature: MetaEntry) -> tuple[int, int]:
@@ -79,14 +71,10 @@ class LeRobotFolder(File):
             self.episodes, self.tasks = self._episodes(), self._tasks()
 
     def _episodes(self) -> dict[int, MetaEntry]:
-        if self.packed:
-            paths = (self.path / "meta/episodes").glob("*/[!.]*.parquet")
-            rows = [row for path in paths for row in parquet_rows(path)]
-        else:
-            rows = json_lines(self.path / "meta/episodes.jsonl")
-        episodes = {
-            int(r["episode_index"]): r for r in sorted(rows, key=lambda r: r["episode_index"])
-        }
+        parts = self.path.glob("meta/episodes/*/[!.]*.parquet")
+        paths = parts if self.packed else [self.path / "meta/episodes.jsonl"]
+        listed = {int(row["episode_index"]): row for path in paths for row in meta_rows(path)}
+        episodes = dict(sorted(listed.items()))
         total = self.info.get("total_episodes", len(episodes))
         # Each v2 episode is listed by itself, and people trim that list by hand.
         if not episodes or (self.packed and len(episodes) < total):
@@ -94,10 +82,7 @@ class LeRobotFolder(File):
         return episodes
 
     def _tasks(self) -> list[str]:
-        if self.packed:
-            rows = parquet_rows(self.path / "meta/tasks.parquet")
-        else:
-            rows = json_lines(self.path / "meta/tasks.jsonl")
+        rows = meta_rows(self.path / ("meta/tasks.parquet" if self.packed else "meta/tasks.jsonl"))
         texts = {
             int(r["task_index"]): r["task" if "task" in r else "__index_level_0__"] for r in rows
         }

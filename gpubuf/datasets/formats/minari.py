@@ -19,20 +19,14 @@ from gpubuf.datasets.align import Run, Unopened
 from gpubuf.datasets.containers.arrow import Arrow
 from gpubuf.datasets.containers.column import Column, File, Shape
 from gpubuf.datasets.containers.pictures import decoded, first_picture
-from gpubuf.datasets.formats.table import (
-    Table,
-    episode_groups,
-    is_numeric,
-    numbered_groups,
-    plain_field,
-)
+from gpubuf.datasets.formats.table import Table, episode_groups, numbered_groups
 from gpubuf.datasets.refusals import MOST_LISTED, Refusal, blaming
 from gpubuf.errors import FormatError
 
 TUPLE_MEMBER = re.compile(r"(?<=/)_index_(?=\d+(/|$))")  # hdf5's "_index_0" is Arrow's "0"
 
 
-def matches(file: File) -> bool:
+def is_minari(file: File) -> bool:
     if isinstance(file, Arrow):
         return file.columns.keys() >= {"rewards", "terminations", "truncations"}
     return any(numbered_groups(file, "episode_"))
@@ -100,24 +94,17 @@ def minari_run(table: Table, metadata: Metadata, padded: bool) -> Run:
     terminated, truncated = table.flags("terminations"), table.flags("truncations")
     if padded and (terminated[-1] or truncated[-1]):
         raise FormatError(f"{table.where}: the last row is not padding; rows are lost or shuffled")
-    observations = table.observations(table.group("observations"))
+    lengths = np.array([table.rows + (not padded)])
+    run = table.run(lengths, table.group("observations"), terminated, truncated)
     # The spaces are declared, so what is not bytes is meant not to be.
-    typed = {k: c for k, c in (table.columns | observations).items() if c.dtype != np.uint8}
-    return Run(
-        table.where,
-        np.array([table.rows + (not padded)]),
-        observations,
-        table.results("rewards"),
-        table.columns,
-        terminated,
-        truncated,
-        declared={key: plain_field(c) for key, c in typed.items() if is_numeric(c)},
-    )
+    typed = (run.extras | run.observations).items()
+    run.declared = {key: c.field for key, c in typed if c.is_numeric and c.dtype != np.uint8}
+    return run
 
 
 def scan_hdf5(file: File) -> list[Run]:
     metadata = Metadata(file.path.parent / "metadata.json", required=False)
-    tables = episode_groups(file, "episode_", "actions").values()
+    tables = episode_groups(file, "episode_").values()
     if len(tables) < metadata.episodes:
         raise FormatError(
             f"{file.path}: cut off: has {len(tables)} episodes, "
@@ -142,7 +129,7 @@ def in_order(folder: Path, metadata: Metadata, runs: dict[str, Run]) -> Iterator
     yield from runs.values()
 
 
-def scan(files: Iterable[File]) -> Iterator[Run | Unopened]:
+def minari_episodes(files: Iterable[File]) -> Iterator[Run | Unopened]:
     datasets: dict[Path, tuple[Metadata, dict[str, Run]]] = {}
     for file in files:
         if not isinstance(file, Arrow):

@@ -1,6 +1,6 @@
 """gpubuf's own steps: saved episodes, buffers and iterables, which come back unchanged."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +8,16 @@ import numpy as np
 from gpubuf.datasets.align import STEP_FLAGS, Run
 from gpubuf.datasets.containers.buffers import Stored
 from gpubuf.datasets.containers.column import File, NamedColumns
-from gpubuf.datasets.containers.spool import NestedSteps, Spool
+from gpubuf.datasets.containers.spool import Spool
 from gpubuf.datasets.fitting import field_like
-from gpubuf.datasets.formats.table import Table, plain_field, whole_file
+from gpubuf.datasets.formats.table import Table, whole_file
 from gpubuf.errors import FormatError
 from gpubuf.fields import AnyField
 
 
-def matches(file: File) -> bool:
+def is_native(file: File) -> bool:
     keys = file.columns.keys()
-    return isinstance(file, Stored) or (keys >= {*STEP_FLAGS} and "is_terminal" not in keys)
+    return isinstance(file, Stored | Spool) or (keys >= {*STEP_FLAGS} and "is_terminal" not in keys)
 
 
 def native_run(table: Table, stored: Stored | None = None) -> Run:
@@ -37,7 +37,7 @@ def native_run(table: Table, stored: Stored | None = None) -> Run:
     results = {key: columns.pop(key) for key in outcomes if key in columns}
     # Only bytes with three axes can have been frames.
     plain = {k: c for k, c in columns.items() if (c.dtype, len(c.shape)) != (np.uint8, 3)}
-    declared: dict[str, AnyField] = {key: plain_field(column) for key, column in plain.items()}
+    declared: dict[str, AnyField] = {key: column.field for key, column in plain.items()}
     return Run(
         table.where, lengths, columns | text, results, {}, terminated, truncated,
         final="verbatim", declared=declared,
@@ -46,18 +46,11 @@ def native_run(table: Table, stored: Stored | None = None) -> Run:
 
 def from_buffer(stored: Stored) -> Run:
     """Its fields stay as they are declared, but not where they are stored."""
-    fields, extra = stored.buffer.fields, stored.buffer.extra
+    fields, extra = stored.fields, stored.buffers[0].extra
     run = native_run(Table(stored.path, stored.columns, next(iter(fields))), stored)
     run.declared = {name: replace(field_like(field), store=None) for name, field in fields.items()}
     run.tasks = extra.get("tasks") if isinstance(extra, Mapping) else None
     return run
-
-
-def from_episodes(episodes: Iterable[NestedSteps]) -> Iterator[Run]:
-    spool = Spool()
-    for number, episode in enumerate(episodes):
-        columns = spool.add(number, episode)
-        yield native_run(Table(f"episode {number}", columns, step_column(columns)))
 
 
 def step_column(columns: NamedColumns) -> str:
@@ -65,9 +58,12 @@ def step_column(columns: NamedColumns) -> str:
     return "is_first" if "is_first" in columns else next(iter(columns), "action")
 
 
-def scan(files: Iterable[File]) -> Iterator[Run]:
-    for file in files:
-        if isinstance(file, Stored):
-            yield from_buffer(file)
-        else:
-            yield native_run(whole_file(file, step_column(file.columns)))
+def native_runs(file: File) -> Iterator[Run]:
+    if isinstance(file, Stored):
+        yield from_buffer(file)
+    elif isinstance(file, Spool):
+        for number, episode in enumerate(file.episodes):
+            columns = file.add(number, episode)
+            yield native_run(Table(f"episode {number}", columns, step_column(columns)))
+    else:
+        yield native_run(whole_file(file, step_column(file.columns)))

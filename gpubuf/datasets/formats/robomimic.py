@@ -1,21 +1,19 @@
-"""robomimic, and the robosuite and Isaac Lab recordings that share its `data/demo_<i>` groups."""
+"""robomimic, and the files of LIBERO, robosuite and Isaac Lab: all have `data/demo_<i>` groups."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.containers.column import File, concatenate
-from gpubuf.datasets.formats.table import Table, check_rows, episode_groups, numbered_groups
+from gpubuf.datasets.containers.hdf5 import Hdf5
+from gpubuf.datasets.formats.table import Table, episode_groups, numbered_groups
 from gpubuf.datasets.refusals import MOST_LISTED, blaming
 from gpubuf.errors import FormatError
 
 PREFIX = "data/demo_"
 LONGEST_NAME = 256
-
-
-def matches(file: File) -> bool:
-    return any(numbered_groups(file, PREFIX))
 
 
 def masks_by_demo(file: File) -> dict[str, list[str]]:
@@ -31,11 +29,8 @@ def masks_by_demo(file: File) -> dict[str, list[str]]:
 
 
 def demos(file: File, describe: Callable[[Table], Run]) -> list[Run]:
-    splits, runs = masks_by_demo(file), []
-    for name, table in episode_groups(file, PREFIX, "actions").items():
-        runs.append(describe(table))
-        runs[-1].splits = splits.get(name, ())
-    return runs
+    splits, tables = masks_by_demo(file), episode_groups(file, PREFIX)
+    return [replace(describe(table), splits=splits.get(name, ())) for name, table in tables.items()]
 
 
 def put_initial_states_first(table: Table) -> bool:
@@ -46,7 +41,7 @@ def put_initial_states_first(table: Table) -> bool:
         first = initial.get(key[len("states/") :])
         if first is None:
             raise FormatError(f"{table.where}: 'initial_state' has no value for {key!r}")
-        check_rows(table.where, f"initial {key}", first, 1)
+        first.check(table.where, f"initial {key}", 1)
         table.columns[key] = concatenate([first, table.peek(key)])
     return bool(states)
 
@@ -55,19 +50,12 @@ def robomimic_run(table: Table) -> Run:
     with_initial = put_initial_states_first(table)
     observations = table.group("obs", required=False)
     has_final_row = with_initial and not observations
+    observations, timeouts = observations or table.group("states"), table.time_limits()
+    terminated = table.flags("dones", required=False) & ~timeouts  # may mark every success
+    if has_final_row:
+        return table.run(np.array([table.rows + 1]), observations, terminated, timeouts)
     after = table.group("next_obs", required=False)
-    timeouts = table.time_limits()
-    return Run(
-        table.where,
-        np.array([table.rows + has_final_row]),
-        table.observations(observations or table.group("states")),
-        table.results("rewards"),
-        table.columns,
-        table.flags("dones", required=False) & ~timeouts,  # may mark every success: no boundary
-        timeouts,
-        final="row" if has_final_row else "successor" if after else "lost",
-        successors=after and table.observations(after),
-    )
+    return table.run(table.lengths(), observations, terminated, timeouts, after, final="beyond")
 
 
 def unmark_time_limits(runs: list[Run]) -> None:
@@ -83,12 +71,32 @@ def unmark_time_limits(runs: list[Run]) -> None:
         paid |= bool(values.any())
         unpaid += [] if values[-1] else [run]
     for run in unpaid if paid else ():
-        assert run.terminated is not None
         run.terminated[-1] = False
 
 
-def scan(files: Iterable[File]) -> Iterator[Run]:
-    for file in files:
-        runs = demos(file, robomimic_run)
-        unmark_time_limits(runs)
-        yield from runs
+def robomimic_runs(file: File) -> list[Run]:
+    unmark_time_limits(runs := demos(file, robomimic_run))
+    return runs
+
+
+def is_libero(file: File) -> bool:
+    """Its raw recordings have no `obs`, and one with `next_obs` has been through robomimic."""
+    if not isinstance(file, Hdf5) or not any(numbered_groups(file, PREFIX)):
+        return False
+    inner = {name.rpartition("/")[2] for name in file.groups}
+    with blaming(file.path):
+        signed = "bddl_file_name" in file.handle["data"].attrs
+    return signed and "obs" in inner and "next_obs" not in inner
+
+
+def libero_runs(file: File) -> list[Run]:
+    """Each row of `obs` is recorded after its action, and each row of `states` before it.
+
+    No row holds the first observation, so the first action and reward belong to no step.
+    """
+
+    def describe(table: Table) -> Run:
+        dones, late = table.flags("dones", False), ("action", "reward", "terminated", "states")
+        return table.run(table.lengths(), table.group("obs"), dones, late=late)
+
+    return demos(file, describe)

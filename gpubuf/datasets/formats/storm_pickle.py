@@ -3,7 +3,8 @@
 No row holds an episode's first frame, so its first action and reward belong to no step.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.containers.column import File
@@ -11,26 +12,27 @@ from gpubuf.datasets.containers.pickles import Pickle
 from gpubuf.datasets.formats.table import Table
 
 
-def matches(file: File) -> bool:
+def is_storm(file: File) -> bool:
     return isinstance(file, Pickle) and file.columns.keys() >= {"obs", "action", "reward", "done"}
 
 
-def storm_run(file: File) -> Run:
+def storm_runs(file: File) -> Iterator[Run]:
     table = Table(file.path, file.columns, "action")
     table.peek("reward")
-    done, timeouts = table.flags("done"), table.time_limits()
-    observations, results = {"obs": table.take("obs")}, table.results("reward")
-    return Run(
-        table.where,
-        table.lengths(last=done | timeouts),
-        observations,
-        results,
-        table.columns,
-        done & ~timeouts,  # "done" is either kind of ending
-        timeouts,
-        late=(*results, "terminated", "truncated", "life_loss"),
-    )
+    done, timeouts = table.flags("done"), table.time_limits()  # "done" is either kind of ending
+    lengths, observations = table.lengths(last=done | timeouts), {"obs": table.take("obs")}
+    late = ("action", "reward", "terminated", "truncated", "life_loss")
+    yield table.run(lengths, observations, done & ~timeouts, timeouts, late=late)
 
 
-def scan(files: Iterable[File]) -> Iterator[Run]:
-    return map(storm_run, files)
+def is_aligned(file: File) -> bool:
+    """Only a next observation shows it. Other such pickles must be named with format=."""
+    return is_storm(file) and "next_obs" in file.columns
+
+
+def aligned_runs(file: File) -> Iterator[Run]:
+    """The same keys, in rows that hold the action taken from each frame, and so stay put."""
+    (run,) = storm_runs(file)
+    ends = run.lengths.cumsum() - 1
+    run.truncated[ends] = ~run.terminated[ends]  # no row is a final observation
+    yield replace(run, final="verbatim", late=())

@@ -1,4 +1,4 @@
-"""What formats work with: a file's columns, claimed one by one."""
+"""What formats work with: a file's columns, claimed one by one until they make a `Run`."""
 
 from __future__ import annotations
 
@@ -7,77 +7,20 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.casting import exactly
-from gpubuf.datasets.containers.column import (
-    NUMERIC,
-    Column,
-    File,
-    NamedColumns,
-    common_type,
-    concatenate,
-    slices,
-)
+from gpubuf.datasets.containers.column import Column, File, NamedColumns, concatenate
 from gpubuf.datasets.containers.hdf5 import Hdf5
 from gpubuf.datasets.refusals import MOST_ARRAY_ROWS, MOST_EPISODES, MOST_ROW_BYTES, blaming
 from gpubuf.errors import FormatError
-from gpubuf.fields import Field, observation_name, squeezed
+from gpubuf.fields import observation_name, squeezed
 
 TIME_LIMITS = ("timeouts", "timeout", "time_outs", "truncations", "truncated", "truncateds")
-
-
-def check_rows(where: str, key: str, column: Column, *allowed: int) -> None:
-    if len(column) not in allowed:
-        raise FormatError(
-            f"{where}: ragged arrays: {key!r} has {len(column)} rows where {allowed[0]} are needed"
-        )
-
-
-def check_numeric(where: str, key: str, column: Column) -> None:
-    if column.dtype.kind not in NUMERIC or column.dtype.itemsize > 8:
-        held = "Python objects or uneven rows" if column.dtype.hasobject else column.dtype.name
-        raise FormatError(f"{where}: {key!r} holds {held}, not an array of numbers")
-    if 0 in column.shape:
-        raise FormatError(f"{where}: {key!r} is empty: its rows have the shape {column.shape}")
-    if column.row_bytes > MOST_ROW_BYTES:
-        raise FormatError(f"{where}: a row of {key!r} takes over {MOST_ROW_BYTES:,} bytes")
-
-
-def checked_column(run: Run, name: str) -> Column:
-    """A run's column, unless it cannot be aligned with the others."""
-    where, column = run.where, run.columns.get(name)
-    if column is None:
-        raise FormatError(
-            f"{where}: has no {name!r}, which other episodes have; "
-            "name the fields to read with keys="
-        )
-    check_numeric(where, name, column)
-    if name in run.observations or len(run.lengths) > 1 or run.within:
-        check_rows(where, name, column, run.rows)
-    else:  # one episode's array may go with its actions or with its observations
-        check_rows(where, name, column, run.rows, run.rows + (-1 if run.final == "row" else 1))
-    if name in run.late:
-        check_rows(where, name, column, run.rows)
-    if run.final == "successor" and name in run.observations:
-        after = run.successors.get(name)
-        if after is None or squeezed(after.shape) != squeezed(column.shape):
-            raise FormatError(f"{where}: {name!r} has no next observation of its shape")
-        check_rows(where, f"next {name}", after, run.rows)
-        check_numeric(where, f"next {name}", after)
-        return common_type([column, after])
-    return column
-
-
-def plain_field(column: Column) -> Field:
-    return Field(column.shape, column.dtype)  # type: ignore[arg-type]
-
-
-def is_numeric(column: Column) -> bool:
-    return column.dtype.kind in NUMERIC and column.dtype.itemsize <= 8 and 0 not in column.shape
 
 
 class Table:
@@ -105,24 +48,15 @@ class Table:
         """Take what `find` finds, named from inside `key`. A plain array is named ""."""
         return {name[len(key) + 1 :]: self.columns.pop(name) for name in self.find(key, required)}
 
-    def observations(self, columns: NamedColumns) -> NamedColumns:
-        """A single one is "obs". Several keep their names, unless those mean something else."""
-        if not columns:
-            raise FormatError(f"{self.where}: holds no observations")
-        return {"obs" if len(columns) == 1 else observation_name(k): c for k, c in columns.items()}
-
-    def observations_but(self, others: re.Pattern[str]) -> NamedColumns:
+    def all_but(self, others: re.Pattern[str]) -> NamedColumns:
         """Take every column whose name has no other meaning."""
-        keys = [key for key in self.columns if not others.fullmatch(key)]
-        return self.observations({key: self.columns.pop(key) for key in keys})
+        return {k: self.columns.pop(k) for k in list(self.columns) if not others.fullmatch(k)}
 
     def peek(self, key: str) -> Column:
         """A column of numbers with a row for each action."""
         if key not in self.columns:
             raise FormatError(f"{self.where}: has no array {key!r}; it holds {list(self.columns)}")
-        check_rows(self.where, key, self.columns[key], self.rows)
-        check_numeric(self.where, key, self.columns[key])
-        return self.columns[key]
+        return self.columns[key].check(self.where, key, self.rows)
 
     def take(self, key: str) -> Column:
         self.peek(key)
@@ -168,14 +102,6 @@ class Table:
             flags |= self.flags(key)
         return flags
 
-    def results(self, reward: str) -> NamedColumns:
-        """Take the action, and the reward if there is one, under gpubuf's names."""
-        named = {f"action{key[len(self.action) :]}": key for key in self.find(self.action)}
-        results = {name: self.take(key) for name, key in named.items()}
-        if reward in self.columns:
-            results["reward"] = as_float(self.take(reward).sparse())
-        return results
-
     def lengths(
         self, *, first: np.ndarray | bool = False, last: np.ndarray | bool = False
     ) -> np.ndarray:
@@ -188,15 +114,25 @@ class Table:
             raise FormatError(f"{self.where}: has over {MOST_EPISODES:,} episodes")
         return np.diff(np.flatnonzero(starts))
 
-    def jumps(self, key: str, successor: str) -> np.ndarray:
-        """Bool `[rows]`: where a row's next observation is not the observation of the next row."""
-        found = np.zeros(self.rows, bool)
-        for name in self.find(key):
-            other = successor + name[len(key) :]
-            if other in self.columns and is_numeric(self.columns[name]):
-                obs, after = self.peek(name), self.peek(other)
-                found[:-1] |= differs(after.cut(0, self.rows - 1), obs.cut(1, self.rows))
-        return found
+    def run(
+        self,
+        lengths: np.ndarray,
+        observations: NamedColumns,
+        terminated: np.ndarray | None = None,
+        truncated: np.ndarray | None = None,
+        successors: NamedColumns | None = None,
+        **how: Any,
+    ) -> Run:
+        """Take the action and any reward, and leave the rest as extras. See `Run` for `how`."""
+        if not observations:
+            raise FormatError(f"{self.where}: holds no observations")
+        results = {"action" + k[len(self.action) :]: self.take(k) for k in self.find(self.action)}
+        if (reward := "rewards" if self.action == "actions" else "reward") in self.columns:
+            results["reward"] = as_float(self.take(reward).sparse())
+        flags = (np.zeros(self.rows, bool) if f is None else f for f in (terminated, truncated))
+        how["successors"] = as_observations(successors or {})
+        observations = as_observations(observations)
+        return Run(self.where, lengths, observations, results, self.columns, *flags, **how)
 
     @staticmethod
     def join(tables: Sequence[Table], needed: Callable[[str], bool]) -> Table:
@@ -210,6 +146,11 @@ class Table:
                     raise
         more = f" and {len(tables) - 1} files that continue it" if len(tables) > 1 else ""
         return Table(tables[0].where + more, columns, tables[0].action)
+
+
+def as_observations(columns: NamedColumns) -> NamedColumns:
+    """A single one is "obs". Several keep their names, unless those mean something else."""
+    return {"obs" if len(columns) == 1 else observation_name(k): c for k, c in columns.items()}
 
 
 def as_float(column: Column) -> Column:
@@ -228,7 +169,7 @@ def written(file: File, table: Table) -> Table:
     stepwise = {k: c for k, c in (actions | table.columns).items() if len(c) - table.rows in (0, 1)}
     blank = table.rows
     for key, column in stepwise.items():
-        if blank and is_numeric(column) and column.row_bytes <= MOST_ROW_BYTES:
+        if blank and column.is_numeric and column.row_bytes <= MOST_ROW_BYTES:
             with blaming(f"{table.where}, {key!r}"):
                 blank = file.blank_rows(column.key, blank)
     if 0 < blank < table.rows:  # an array of nothing but zeros was written as such, or is refused
@@ -240,9 +181,8 @@ def written(file: File, table: Table) -> Table:
         cut = {key: column.cut(0, len(column) - blank) for key, column in stepwise.items()}
         table = Table(table.where, table.columns | cut, table.action)
     for key, column in actions.items():  # before anything as long as the table is allocated
-        for part in slices(table.rows, 8) if column.key in file.partial else ():
-            with blaming(f"{table.where}, {key!r}"):
-                file.check_written(column.key, np.arange(part.start, part.stop))
+        with blaming(f"{table.where}, {key!r}"):
+            file.check_written_to(column.key, table.rows)
     return table
 
 
@@ -250,7 +190,7 @@ def whole_file(file: File, action: str) -> Table:
     return written(file, Table(file.path, file.columns, action))
 
 
-def episode_groups(file: File, prefix: str, action: str) -> dict[str, Table]:
+def episode_groups(file: File, prefix: str) -> dict[str, Table]:
     """A table for each group named `prefix` and a number, in numeric order."""
     groups: dict[str, NamedColumns] = {name: {} for name in numbered_groups(file, prefix)}
     if not groups:
@@ -260,22 +200,8 @@ def episode_groups(file: File, prefix: str, action: str) -> dict[str, Table]:
         if cut > 0 and key[:cut] in groups:
             groups[key[:cut]][key[cut + 1 :]] = column
     names = sorted(groups, key=lambda name: int(name[len(prefix) :]))
-    return {n: written(file, Table(f"{file.path}, {n}", groups[n], action)) for n in names}
+    return {n: written(file, Table(f"{file.path}, {n}", groups[n], "actions")) for n in names}
 
 
 def numbered_groups(file: File, prefix: str) -> Iterator[str]:
     return filter(re.compile(re.escape(prefix) + r"\d{1,18}").fullmatch, file.groups)
-
-
-def differs(ours: Column, theirs: Column) -> np.ndarray:
-    """Bool `[rows]`: where two columns of equal length disagree."""
-    common_type([ours, theirs])
-    dtype = min(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
-    out = np.zeros(len(ours), bool)
-    for part in slices(len(ours), max(ours.row_bytes, 8)):
-        rows = np.arange(part.start, part.stop)
-        with np.errstate(over="ignore"):
-            a, b = (c.take(rows).astype(dtype, copy=False) for c in (ours, theirs))
-        a, b = a.reshape(len(rows), -1), b.reshape(len(rows), -1)
-        out[part] = ((a != b) & ((a == a) | (b == b))).any(1)  # NaN agrees with NaN
-    return out

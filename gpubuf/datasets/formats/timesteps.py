@@ -10,7 +10,7 @@ import numpy as np
 
 from gpubuf.datasets.align import Run
 from gpubuf.datasets.containers.column import File, Layout, NamedColumns
-from gpubuf.datasets.formats.table import Table, as_float, is_numeric
+from gpubuf.datasets.formats.table import Table, as_float
 
 
 def opens_with_filler(file: File) -> bool:
@@ -19,7 +19,7 @@ def opens_with_filler(file: File) -> bool:
     Steps that are aligned already can have the same keys, so without a telling name this decides.
     """
     columns = [file.columns[key] for key in ("action", "reward") if key in file.columns]
-    if not all(len(c) and is_numeric(c) for c in columns) or columns[0].dtype.kind != "f":
+    if not all(len(c) and c.is_numeric for c in columns) or columns[0].dtype.kind != "f":
         return False  # a discrete action of 0 is no sign
     if any(column.take(np.array([0])).any() for column in columns):
         return False
@@ -30,25 +30,21 @@ def timestep_run(
     table: Table,
     lengths: np.ndarray,
     observations: NamedColumns,
-    *,
+    late: Collection[str],
     layout: Layout = "HWC",
-    late_action: bool = True,
-    with_action: Collection[str] = (),
 ) -> Run:
-    """`with_action` names the extras that describe how a row's action was chosen."""
-    results = table.results("reward")
-    terminated = None
+    """`late` names what arrives with an observation, besides the reward, discount and flag."""
+    terminated, telling = np.zeros(table.rows, bool), {}
     if "discount" in table.columns:
         discount = table.values("discount")
         terminated = discount == 0
         plain = terminated | (discount == 1)
         plain[lengths.cumsum() - lengths] = True  # fillers
         column = as_float(table.take("discount"))
-        (table.columns if plain.all() else results)["discount"] = column
+        (table.columns if plain.all() else telling)["discount"] = column
     if "is_terminal" in table.columns:
         terminated = table.flags("is_terminal")
-    late = ("reward", "discount", "terminated", *((*results, *with_action) if late_action else ()))
-    return Run(
-        table.where, lengths, observations, results, table.columns, terminated,
-        late=late, layout=layout,
-    )  # fmt: skip
+    late = (*late, "reward", "discount", "terminated")
+    run = table.run(lengths, observations, terminated, late=late, layout=layout)
+    run.results |= telling
+    return run
