@@ -228,6 +228,7 @@ def test_a_dataset_that_cannot_fit_is_refused_unread(tmp_path, monkeypatch):
 def test_memory_stays_within_a_few_blocks_or_one_episode(tmp_path, monkeypatch, write, lengths):
     monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 1 << 20)
     monkeypatch.setattr(hdf5, "INFLATE_BYTES", 1 << 17)  # an eighth of a block, as it is unpatched
+    monkeypatch.setattr("gpubuf.datasets.formats.transitions.HELD_BYTES", 9 << 18)  # in step too
     truth = rollouts(lengths, frame=(1, 1, 1))
     for rollout in truth:
         rollout.obs = np.broadcast_to(rollout.obs, (len(rollout.obs), 64, 64, 3))

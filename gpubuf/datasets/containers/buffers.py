@@ -29,7 +29,7 @@ class Stored(File):
         for name, field in self.fields.items():
             self.declare(name, (int(self.lengths.sum()), *field.shape), host_dtype(field.dtype))
 
-    def episode(self, number: int, keys: Sequence[str]) -> dict[str, np.ndarray]:
+    def episode(self, number: int | np.integer, keys: Sequence[str]) -> dict[str, np.ndarray]:
         buffer, index = self.places[number]
         steps = buffer.episode(index, [*keys, "id"])
         if steps["id"][0] != self.ids[number]:

@@ -33,8 +33,8 @@ class File:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.columns: NamedColumns = {}  # nested names are joined by "/"
-        self.constants: NamedColumns = {}  # arrays without axes, as one row
+        self.listed: NamedColumns = {}  # nested names are joined by "/"; a scalar is one row
+        self.columns: NamedColumns = {}  # those of them that have axes
         self.groups: list[str] = []
         self.bands: dict[str, tuple[int, np.ndarray]] = {}
         self.handles: dict[object, Any] = {}
@@ -49,7 +49,9 @@ class File:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         segment = Segment(self, key, 0, 0, shape[0] if shape else 1, row_bytes)
         column = Column((segment,), shape[1:], dtype if dtype.isnative else dtype.newbyteorder("="))
-        (self.columns if shape else self.constants)[key] = column
+        self.listed[key] = column
+        if shape:
+            self.columns[key] = column
         return column
 
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
@@ -75,6 +77,11 @@ class File:
             if start < first + len(rows):
                 self.bands[key] = first, rows
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def take(self, key: str, rows: np.ndarray) -> np.ndarray:
+        """These rows, which are in order and lie near one another."""
+        first = int(rows[0])
+        return self.read(key, first, int(rows[-1]) + 1)[as_index(rows - first)]
 
     def check_present(self) -> None:
         """Refuse a file that was listed unopened and is missing, before others are decoded."""
@@ -105,6 +112,13 @@ class Segment(NamedTuple):
     convert: Convert = np.asarray
     sparse: bool = False  # rows that were never written stand for zeros
 
+    def fetch(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
+        """`[len(rows), *shape]`: these rows of the stored array, checked and converted."""
+        with blaming(f"{self.file.path}, {self.key!r}"):
+            if not self.sparse:
+                self.file.check_written(self.key, rows)
+            return self.convert(self.file.take(self.key, rows)).reshape(len(rows), *shape)
+
 
 class RowCopy(NamedTuple):
     """A copy that is still to be made: `out[slots] = stored[rows]`, with `rows` in order."""
@@ -113,15 +127,6 @@ class RowCopy(NamedTuple):
     rows: np.ndarray
     out: np.ndarray
     slots: np.ndarray
-
-    def run(self) -> None:
-        file, key, first = self.segment.file, self.segment.key, int(self.rows[0])
-        with blaming(f"{file.path}, {key!r}"):
-            if not self.segment.sparse:
-                file.check_written(key, self.rows)
-            stored = file.read(key, first, int(self.rows[-1]) + 1)
-            values = self.segment.convert(stored[as_index(self.rows - first)])
-            self.out[as_index(self.slots)] = values.reshape(len(self.rows), *self.out.shape[1:])
 
 
 def as_index(rows: np.ndarray) -> np.ndarray | slice:
@@ -138,8 +143,8 @@ def run_copies(copies: Iterable[RowCopy], keep_open: Collection[File]) -> None:
         by_file.setdefault(copy.segment.file, []).append(copy)
 
     def run(file: File) -> None:
-        for copy in by_file[file]:
-            copy.run()
+        for segment, rows, out, slots in by_file[file]:
+            out[as_index(slots)] = segment.fetch(rows, out.shape[1:])
         if file not in keep_open:
             verify_and_close(file)
 
@@ -262,9 +267,13 @@ class Column:
         return out
 
     def slices(self) -> Iterator[np.ndarray]:
-        """Read all rows, a slice at a time."""
-        for part in slices(len(self), max(self.row_bytes, 8)):
-            yield self.take(np.arange(part.start, part.stop))
+        """Read all rows, a slice at a time. The file of the last stays open."""
+        for segment in self.segments:
+            for part in slices(segment.stop - segment.start, max(segment.row_bytes, 8)):
+                rows = np.arange(segment.offset + part.start, segment.offset + part.stop)
+                yield segment.fetch(rows, self.shape).astype(self.dtype, copy=False)
+            if segment.file is not self.segments[-1].file:
+                verify_and_close(segment.file)
 
     def read(self) -> np.ndarray:
         return np.concatenate([np.empty((0, *self.shape), self.dtype), *self.slices()])

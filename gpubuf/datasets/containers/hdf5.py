@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,9 +27,9 @@ class Allocation(NamedTuple):
     """How an array lies in its file. One without chunks counts as a single chunk."""
 
     grid: ChunkGrid
-    filters: list[int]
-    written: np.ndarray | None  # the numbers of the bands that it holds, unless that is all
-    fill: np.ndarray  # what HDF5 gives for the others, raising nothing
+    filters: tuple[int, ...]
+    # The bands that it holds, unless that is all. HDF5 reads others as a fill value, with no error.
+    written: np.ndarray | None
 
 
 class Hdf5(File):
@@ -39,6 +40,7 @@ class Hdf5(File):
         self.h5py = require("h5py", "h5py", f"Reading {path}")
         self._allocations: dict[str, Allocation] = {}
         self._latest: dict[str, h5py.h5d.DatasetID] = {}  # each open array has a cache of chunks
+        self._memory_type = cache(self.h5py.h5t.py_create)  # making one outlasts a short read
         self._seen: set[int] = set()  # groups
         self._stored = self._followed = 0  # links
         try:
@@ -78,8 +80,9 @@ class Hdf5(File):
         if key in self._allocations:
             return self._allocations[key]
         h5py, array = self.h5py, self._array(key)
-        plist, shape, dtype = array.get_create_plist(), array.shape, array.dtype
-        layout, written, fill = plist.get_layout(), None, np.zeros(1, dtype)
+        column, plist = self.listed[key], array.get_create_plist()
+        shape, dtype = (len(column), *column.shape), column.dtype
+        layout, written = plist.get_layout(), None
         grid = ChunkGrid(shape, plist.get_chunk() if layout == h5py.h5d.CHUNKED else shape, dtype)
         if layout == h5py.h5d.CHUNKED:
             if array.get_num_chunks() != -(-shape[0] // grid.height) * grid.across:
@@ -90,14 +93,8 @@ class Hdf5(File):
             written = None if self._mapped(array) >= math.prod(shape) else np.zeros(0, int)
         elif plist.get_external_count() or not array.get_storage_size():
             written = np.zeros(0, int)  # values in a raw file elsewhere could be any file's bytes
-        if dtype.kind in NUMERIC:
-            plist.get_fill_value(fill)
-        filters = [plist.get_filter(i)[0] for i in range(plist.get_nfilters())]
-        if not all(map(h5py.h5z.filter_avail, filters)):
-            require("hdf5plugin", "hdf5plugin", f"Reading {key!r} in {self.path}")
-        if missing := [number for number in filters if not h5py.h5z.filter_avail(number)]:
-            raise Refusal(f"needs HDF5 filter {missing[0]}, which h5py and hdf5plugin lack")
-        return self._allocations.setdefault(key, Allocation(grid, filters, written, fill))
+        filters = tuple(plist.get_filter(i)[0] for i in range(plist.get_nfilters()))
+        return self._allocations.setdefault(key, Allocation(grid, filters, written))
 
     def _mapped(self, array: h5py.h5d.DatasetID) -> int:
         """How many values of a virtual array come from arrays that exist."""
@@ -110,21 +107,22 @@ class Hdf5(File):
         return total
 
     def check_written(self, key: str, rows: np.ndarray) -> None:
-        grid, _, written, _ = self._allocation(key)
+        grid, _, written = self._allocation(key)
         if written is not None and len(missing := rows[~np.isin(rows // grid.height, written)]):
             raise Refusal(f"row {missing[0]} was never written, or lies in another file")
 
     def check_written_to(self, key: str, stop: int) -> None:
         """The same for all rows before `stop`, with no more work than the file has chunks."""
-        grid, _, written, _ = self._allocation(key)
+        grid, _, written = self._allocation(key)
         if written is not None:
             end = min(stop, (len(written) + 1) * grid.height)
             self.check_written(key, np.arange(0, end, grid.height))
 
     def blank_rows(self, key: str, most: int) -> int:
         """How many rows at an array's end hold nothing but its fill value, up to `most`."""
-        grid, _, written, fill = self._allocation(key)
+        grid, _, written = self._allocation(key)
         rows, row_bytes = grid.shape[0], self.columns[key].row_bytes
+        self._array(key).get_create_plist().get_fill_value(fill := np.zeros(1, grid.dtype))
 
         def used(values: np.ndarray) -> np.ndarray:
             return (values != fill) & ((values == values) | (fill == fill))  # NaN may be fill
@@ -140,29 +138,45 @@ class Hdf5(File):
                     return rows - (first + int(found[-1]) + 1)
         return most
 
+    def _load_filters(self, key: str) -> None:
+        filters, available = self._allocation(key).filters, self.h5py.h5z.filter_avail
+        if not all(map(available, filters)):
+            require("hdf5plugin", "hdf5plugin", f"Reading {key!r} in {self.path}")
+        if missing := [number for number in filters if not available(number)]:
+            raise Refusal(f"needs HDF5 filter {missing[0]}, which h5py and hdf5plugin lack")
+
     def _rows(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
-        array, spaces, grid = self._array(key), self.h5py.h5s, self._allocation(key).grid
-        rows = np.empty((stop - start, *grid.shape[1:]), grid.dtype)
-        source = target = spaces.ALL
-        if grid.shape not in (rows.shape, ()):
-            source, target = array.get_space(), spaces.create_simple(rows.shape)
-            source.select_hyperslab((start, *(0 for _ in rows.shape[1:])), rows.shape)
-        array.read(target, source, rows)
+        h5py, array, column = self.h5py, self._array(key), self.listed[key]
+        dtype = array.dtype if column.is_text else column.dtype
+        kind = self._memory_type(dtype) if column.is_numeric else None
+        height, *shape = array.shape or (1,)  # as it is now, since HDF5 trusts the size of `rows`
+        rows = np.empty((stop - start, *shape), dtype)
+        source = target = h5py.h5s.ALL
+        if len(rows) != height:
+            source, target = array.get_space(), h5py.h5s.create_simple(rows.shape)
+            source.select_hyperslab((start, *(0 for _ in shape)), rows.shape)
+        try:
+            array.read(target, source, rows, kind)
+        except OSError:  # asking beforehand would take as long as reading a short array
+            self._load_filters(key)
+            array.read(target, source, rows, kind)
         return start, rows
 
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
-        grid, filters, written, _ = self._allocation(key)
-        if not filters or stop - start == grid.shape[0]:
+        if stop - start == len(self.listed[key]):
+            return self._rows(key, start, stop)
+        grid, filters, written = self._allocation(key)
+        if not filters:
             return self._rows(key, start, stop)
         if len(self.bands) >= MOST_KEPT_BANDS:
             del self.bands[next(iter(self.bands))]
         # A chunk is unpacked whole, however few of its rows are read, so all of them are kept.
-        h5py, array, row_bytes = self.h5py, self._array(key), self.columns[key].row_bytes
+        array, row_bytes = self._array(key), self.columns[key].row_bytes
         if grid.band_bytes > CACHE_BYTES:
             most = start + rows_in(row_bytes, CACHE_BYTES)
             return self._rows(key, start, min(most, grid.shape[0]))
-        plain = grid.dtype.kind in NUMERIC and array.get_type() == h5py.h5t.py_create(grid.dtype)
-        if filters != [h5py.h5z.FILTER_DEFLATE] or written is not None or not plain:
+        plain = grid.dtype.kind in NUMERIC and array.get_type() == self._memory_type(grid.dtype)
+        if filters != (self.h5py.h5z.FILTER_DEFLATE,) or written is not None or not plain:
             return self._rows(key, *grid.widened(start, stop))
 
         def inflate(corner: Shape) -> np.ndarray:

@@ -74,11 +74,11 @@ def recognise(file: File) -> str:
     for name, format in FORMATS.items():
         if format.matches(file):
             return name
-    keys = list(dict.fromkeys(key.split("/")[0] for key in [*file.columns, *file.groups]))
-    if not keys and not file.constants:
+    keys = list(dict.fromkeys(key.split("/")[0] for key in [*file.listed, *file.groups]))
+    if not keys:
         raise FormatError(f"{file.path}: is empty: it holds no arrays")
     raise FormatError(
-        f"{file.path}: unknown format; it holds {(keys or list(file.constants))[:12]}. If you know "
+        f"{file.path}: unknown format; it holds {keys[:12]}. If you know "
         "which program wrote it, name that with format=. If it is part of a dataset, name "
         "the folder of the whole."
     )

@@ -34,17 +34,17 @@ def timestep_run(
     layout: Layout = "HWC",
 ) -> Run:
     """`late` names what arrives with an observation, besides the reward, discount and flag."""
-    terminated, telling = np.zeros(table.rows, bool), {}
+    terminated, telling = None, False
     if "discount" in table.columns:
         discount = table.values("discount")
         terminated = discount == 0
         plain = terminated | (discount == 1)
         plain[lengths.cumsum() - lengths] = True  # fillers
-        column = as_float(table.take("discount"))
-        (table.columns if plain.all() else telling)["discount"] = column
+        table.columns["discount"], telling = as_float(table.peek("discount")), not plain.all()
     if "is_terminal" in table.columns:
         terminated = table.flags("is_terminal")
     late = (*late, "reward", "discount", "terminated")
     run = table.run(lengths, observations, terminated, late=late, layout=layout)
-    run.results |= telling
+    if telling:  # otherwise it says no more than `terminated`, and is an extra
+        run.results["discount"] = run.extras.pop("discount")
     return run

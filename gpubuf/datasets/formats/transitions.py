@@ -6,44 +6,79 @@ from dataclasses import replace
 import numpy as np
 
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.containers.column import Column, File, common_type, concatenate, slices
+from gpubuf.datasets.containers.column import (
+    Column,
+    File,
+    as_index,
+    common_type,
+    concatenate,
+)
 from gpubuf.datasets.containers.hdf5 import Hdf5
 from gpubuf.datasets.containers.npz import Npz
 from gpubuf.datasets.formats.table import TIME_LIMITS, Table, whole_file
 from gpubuf.errors import FormatError
 
-# Of observations that stay in memory once they have been searched for jumps, and are then not
-# unpacked twice. This holds those of a million steps of D4RL's locomotion tasks, other than ant.
+# A dataset's first file keeps this many bytes of observations once they have been searched for
+# jumps, and need not unpack them twice. A million steps of halfcheetah or walker2d fit.
 HELD_BYTES = 72 << 20
 
 
-def differs(ours: Column, theirs: Column) -> np.ndarray:
-    """Bool `[rows]`: where two columns of equal length disagree."""
+class Held(File):
+    """A column's values in memory: all of them, or those of `rows`, the only ones it can give."""
+
+    def __init__(self, like: Column, values: np.ndarray, rows: np.ndarray | None = None) -> None:
+        super().__init__(like.segments[0].file.path)
+        self.values, self.rows = values, rows
+        self.column = self.declare(like.key, (len(like), *like.shape), like.dtype)
+
+    def take(self, key: str, rows: np.ndarray) -> np.ndarray:
+        return self.values[as_index(rows) if self.rows is None else self.rows.searchsorted(rows)]
+
+
+def rotated(column: Column, first: int) -> Column:
+    return concatenate([column.cut(first, len(column)), column.cut(0, first)])
+
+
+def compared(ours: Column, theirs: Column) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """For each slice of two columns: its rows, our values, and bool `[rows]` where they differ."""
     common_type([ours, theirs])
-    dtype = min(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize)
-    out = np.zeros(len(ours), bool)
-    for part in slices(len(ours), max(ours.row_bytes, 8)):
-        rows = np.arange(part.start, part.stop)
+    dtype, part = min(ours.dtype, theirs.dtype, key=lambda dtype: dtype.itemsize), slice(0, 0)
+    for values in ours.slices():
+        part = slice(part.stop, part.stop + len(values))
+        others = theirs.take(np.arange(part.start, part.stop))
         with np.errstate(over="ignore"):
-            a, b = (c.take(rows).astype(dtype, copy=False).ravel() for c in (ours, theirs))
-        unequal = np.flatnonzero(a != b)
-        unequal = unequal[~(np.isnan(a[unequal]) & np.isnan(b[unequal]))]
-        out[part][unequal // (len(a) // len(rows))] = True
-    return out
+            a, b = (rows.astype(dtype, copy=False).ravel() for rows in (values, others))
+        places = np.flatnonzero(a != b)
+        places = places[~(np.isnan(a[places]) & np.isnan(b[places]))]
+        yield part, values, np.bincount(places // values[0].size, minlength=len(values)) > 0
+
+
+def mark_jumps(table: Table, key: str, last: np.ndarray, hold: bool) -> None:
+    """Set `last` on the rows whose next observation is not the observation of the next row.
+
+    Args:
+        hold: keep the observations and the final ones in memory, if they fit in `HELD_BYTES`.
+    """
+    obs, after, finals = table.peek(key), table.peek(f"next_{key}"), []
+    if hold := hold and table.rows * obs.row_bytes <= HELD_BYTES:
+        obs = table.columns[key] = Held(obs, obs.take(np.arange(table.rows))).column
+    for part, values, jumps in compared(after, rotated(obs, 1)):
+        last[part] |= jumps
+        finals += [values[last[part]]] if hold else []
+    if hold:
+        table.columns[f"next_{key}"] = Held(after, np.concatenate(finals), last.nonzero()[0]).column
 
 
 def transitions_run(
     table: Table, last: np.ndarray, terminated: np.ndarray, timeouts: np.ndarray, hold: bool = False
 ) -> Run:
     """D4RL's layout, given bool `[rows]` for where episodes end, and how."""
-    last = last.copy()
-    for key, obs in table.find("observations").items():
+    last, found = np.append(last[:-1], True), table.find("observations")
+    for key, obs in found.items():  # they jump where files were joined or a time limit has no flag
         if f"next_{key}" in table.columns and obs.is_numeric:
-            # Where files were joined or a time limit has no flag, the observations jump.
-            obs, after = table.peek(key), table.peek(f"next_{key}")
-            last[:-1] |= differs(after.cut(0, table.rows - 1), obs.cut(1, table.rows))
-    observations, successors = table.group("observations"), table.group("next_observations", False)
+            mark_jumps(table, key, last, hold and len(found) == 1)
     lengths = table.lengths(last=last)
+    observations, successors = table.group("observations"), table.group("next_observations", False)
     return table.run(lengths, observations, terminated, timeouts, successors, final="beyond")
 
 
@@ -63,13 +98,13 @@ def marks_goals(terminals: np.ndarray, timeouts: np.ndarray) -> bool:
 
 
 def d4rl_runs(files: Iterable[File]) -> Iterator[Run]:
-    for file in files:
+    for number, file in enumerate(files):
         if "episode_terminals" in file.columns:
             raise FormatError(f"{file.path}: is a d3rlpy file, not D4RL, and cannot be read")
         table = whole_file(file, "actions")
         terminals, timeouts = table.flags("terminals"), table.time_limits()
         last = timeouts if marks_goals(terminals, timeouts) else terminals | timeouts
-        yield transitions_run(table, last, terminals, timeouts)
+        yield transitions_run(table, last, terminals, timeouts, hold=number == 0)
 
 
 def is_ogbench(file: File) -> bool:
@@ -96,12 +131,13 @@ def ogbench_runs(file: File) -> Iterator[Run]:
     yield replace(run, splits=["val" if file.path.stem.endswith("-val") else "train"])
 
 
-def rotated(column: Column, first: int) -> Column:
-    return concatenate([column.cut(first, len(column)), column.cut(0, first)])
+def breaks(ours: Column, theirs: Column) -> np.ndarray:
+    """Bool `[rows]`: where a row of `ours` is not the row before it in the ring `theirs`."""
+    return np.concatenate([found for *_, found in compared(ours, rotated(theirs, len(ours) - 1))])
 
 
 def discount_factor(file: File) -> np.float32:
-    column = (file.constants | file.columns).get("discount_factor")
+    column = file.listed.get("discount_factor")
     if column is None or len(column) * column.row_bytes > 8 or column.dtype.kind not in "if":
         raise FormatError(f"{file.path}: has no number 'discount_factor'")
     return np.float32(column.read().flat[0])
@@ -114,12 +150,11 @@ def macaw_runs(file: File) -> Iterator[Run]:
     # Time limits set no flag. A stored episode starts at its last step, where one step's
     # discount remains, or wherever a row does not lead into the row before it.
     whole = table.values("terminal_discounts").astype(np.float32) == gamma
-    starts = differs(after, rotated(obs, table.rows - 1))
+    starts = breaks(after, obs)
     if 0 < gamma < 1:
         starts |= whole
     else:
-        finals = table.peek("terminal_obs")
-        starts |= differs(finals, rotated(finals, table.rows - 1))
+        starts |= breaks(table.peek("terminal_obs"), table.peek("terminal_obs"))
     # The oldest episode is the one whose last steps were overwritten, if there is one.
     # Starting the ring at any episode also rejoins the one that wraps around.
     remnants = np.flatnonzero(starts & ~whole)
