@@ -44,13 +44,6 @@ def splits_of(entries: Sequence[Run | Unopened]) -> list[str]:
     return sorted({split for entry in entries for split in entry.splits})
 
 
-def in_split(where: str, entries: Sequence[Run | Unopened], name: str) -> np.ndarray:
-    """Bool `[entries]`."""
-    if name not in (known := splits_of(entries)):
-        raise ValueError(f"{where}: has no split {name!r}; its files define {known or 'none'}")
-    return np.array([name in entry.splits for entry in entries])
-
-
 def choose(
     where: str,
     entries: Sequence[Run | Unopened],
@@ -67,7 +60,9 @@ def choose(
     if episodes is None:
         chosen = np.arange(len(entry))
     elif isinstance(episodes, str):
-        chosen = np.flatnonzero(in_split(where, entries, episodes)[entry])
+        if episodes not in (known := splits_of(entries)):
+            raise ValueError(f"{where}: has no split {episodes!r}; it has {known or 'none'}")
+        chosen = np.flatnonzero(np.array([episodes in e.splits for e in entries])[entry])
     else:
         own = [e.number if isinstance(e, Unopened) else None for e in entries]
         numbers = [first if n is None else n for first, n in zip(firsts, own, strict=True)]

@@ -90,7 +90,7 @@ def as_frames(column: Column, image: Image) -> Column:
 
 
 @cache
-def overlaps(old: int, new: int) -> torch.Tensor:
+def coverage(old: int, new: int) -> torch.Tensor:
     """`[new, old]`: the share of each new pixel that each old one covers."""
     edges, pixels = torch.arange(new + 1).double()[:, None] * old / new, torch.arange(old)
     covered = edges[1:].minimum(pixels + 1) - edges[:-1].maximum(pixels)
@@ -104,6 +104,6 @@ def average_areas(frames: np.ndarray, image: Image) -> np.ndarray:
     """
     planar = in_layout(frames, image.layout, "CHW")
     values = torch.from_numpy(planar.astype(np.float32, order="C"))
-    rows, columns = map(overlaps, planar.shape[2:], image.planar_shape[1:])
+    rows, columns = map(coverage, planar.shape[2:], image.planar_shape[1:])
     planar = (rows @ (values @ columns.T)).round().byte().numpy()
     return in_layout(planar, "CHW", image.layout)

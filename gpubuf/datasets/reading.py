@@ -59,6 +59,14 @@ def read_episodes(
     `truncated` that followed, with `is_first` and `is_last`. A final observation is a step of its
     own, with zeros for the action and its results.
 
+    `obs` is `[steps, *shape]` with the file's shape and dtype, and so are the action and any other
+    field. `reward` is float32 `[steps]`, and the four flags are bool `[steps]`.
+
+    >>> moves = {"obs": [[0.0], [1.0], [3.0]], "action": [1, 2, 0], "truncated": [0, 1, 0]}
+    >>> (episode,) = read_episodes([moves], rename={"obs": "place"})
+    >>> episode["place"].shape, episode["is_last"].tolist()
+    ((3, 1), [False, False, True])
+
     Args:
         source: a file, a folder or a list of either; a checkpoint; a `Buffer`; or an iterable of
             episodes like those that this function yields.
@@ -139,7 +147,13 @@ def read(
 ) -> Buffer:
     """Read a dataset into a frozen one-env buffer that is exactly large enough.
 
-    `source`, and the options from `format` on, are those of `read_episodes`.
+    `source`, and the options from `format` on, are those of `read_episodes`. Its episodes lie end
+    to end, and an array `[steps, *shape]` of theirs becomes a `Field` or an `Image` of `shape`.
+
+    >>> episode = {"obs": torch.zeros(5, 8, 8, 3, dtype=torch.uint8), "action": torch.ones(5, 2)}
+    >>> data = read([episode, episode], size=(4, 4), fill={"reward": 0})
+    >>> len(data), data.fields["obs"].shape, data.episodes()["length"].tolist()
+    (10, (4, 4, 3), [5, 5])
 
     Args:
         like: a buffer whose fields, dtypes, image layout and device to match, ready for `Mix`.

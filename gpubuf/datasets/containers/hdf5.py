@@ -23,7 +23,7 @@ INFLATE_BYTES = 4 << 20  # at a time, so that starting threads is worth it
 MOST_KEPT_BANDS = 32  # a file may have thousands of arrays that are not read to their end
 
 
-class Allocation(NamedTuple):
+class Chunking(NamedTuple):
     """How an array lies in its file. One without chunks counts as a single chunk."""
 
     grid: ChunkGrid
@@ -38,7 +38,7 @@ class Hdf5(File):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.h5py = require("h5py", "h5py", f"Reading {path}")
-        self._allocations: dict[str, Allocation] = {}
+        self._chunkings: dict[str, Chunking] = {}
         self._latest: dict[str, h5py.h5d.DatasetID] = {}  # each open array has a cache of chunks
         self._memory_type = cache(self.h5py.h5t.py_create)  # making one outlasts a short read
         self._seen: set[int] = set()  # groups
@@ -76,9 +76,9 @@ class Hdf5(File):
             self._latest = {key: self.h5py.h5d.open(self.handle.id, key.encode())}
         return self._latest[key]
 
-    def _allocation(self, key: str) -> Allocation:
-        if key in self._allocations:
-            return self._allocations[key]
+    def _chunking(self, key: str) -> Chunking:
+        if key in self._chunkings:
+            return self._chunkings[key]
         h5py, array = self.h5py, self._array(key)
         column, plist = self.listed[key], array.get_create_plist()
         shape, dtype = (len(column), *column.shape), column.dtype
@@ -94,7 +94,7 @@ class Hdf5(File):
         elif plist.get_external_count() or not array.get_storage_size():
             written = np.zeros(0, int)  # values in a raw file elsewhere could be any file's bytes
         filters = tuple(plist.get_filter(i)[0] for i in range(plist.get_nfilters()))
-        return self._allocations.setdefault(key, Allocation(grid, filters, written))
+        return self._chunkings.setdefault(key, Chunking(grid, filters, written))
 
     def _mapped(self, array: h5py.h5d.DatasetID) -> int:
         """How many values of a virtual array come from arrays that exist."""
@@ -107,20 +107,20 @@ class Hdf5(File):
         return total
 
     def check_written(self, key: str, rows: np.ndarray) -> None:
-        grid, _, written = self._allocation(key)
+        grid, _, written = self._chunking(key)
         if written is not None and len(missing := rows[~np.isin(rows // grid.height, written)]):
             raise Refusal(f"row {missing[0]} was never written, or lies in another file")
 
     def check_written_to(self, key: str, stop: int) -> None:
         """The same for all rows before `stop`, with no more work than the file has chunks."""
-        grid, _, written = self._allocation(key)
+        grid, _, written = self._chunking(key)
         if written is not None:
             end = min(stop, (len(written) + 1) * grid.height)
             self.check_written(key, np.arange(0, end, grid.height))
 
     def blank_rows(self, key: str, most: int) -> int:
         """How many rows at an array's end hold nothing but its fill value, up to `most`."""
-        grid, _, written = self._allocation(key)
+        grid, _, written = self._chunking(key)
         rows, row_bytes = grid.shape[0], self.columns[key].row_bytes
         self._array(key).get_create_plist().get_fill_value(fill := np.zeros(1, grid.dtype))
 
@@ -139,7 +139,7 @@ class Hdf5(File):
         return most
 
     def _load_filters(self, key: str) -> None:
-        filters, available = self._allocation(key).filters, self.h5py.h5z.filter_avail
+        filters, available = self._chunking(key).filters, self.h5py.h5z.filter_avail
         if not all(map(available, filters)):
             require("hdf5plugin", "hdf5plugin", f"Reading {key!r} in {self.path}")
         if missing := [number for number in filters if not available(number)]:
@@ -165,7 +165,7 @@ class Hdf5(File):
     def band(self, key: str, start: int, stop: int) -> tuple[int, np.ndarray]:
         if stop - start == len(self.listed[key]):
             return self._rows(key, start, stop)
-        grid, filters, written = self._allocation(key)
+        grid, filters, written = self._chunking(key)
         if not filters:
             return self._rows(key, start, stop)
         if len(self.bands) >= MOST_KEPT_BANDS:

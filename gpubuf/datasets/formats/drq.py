@@ -88,23 +88,22 @@ def read_shard(file: File) -> tuple[Table, np.ndarray]:
 
 
 def vd4rl_runs(files: Iterable[File]) -> Iterator[Run]:
-    shards: dict[Path, dict[Path, tuple[Table, np.ndarray]]] = {}
+    shards: dict[Path, tuple[Table, np.ndarray]] = {}
     for file in files:
         if isinstance(file, Npz) and "step_type" not in file.columns:  # the 64-pixel form
             yield from dreamer.dreamer_runs(file)
         else:
-            shards.setdefault(file.path.parent, {})[file.path] = read_shard(file)
-    for folder in shards.values():
-        chains: list[list[Path]] = []
-        for path in sorted(folder, key=shard_numbers):
-            if chains and folder[path][1][0] != FIRST_STEP and follows(path, chains[-1][-1]):
-                chains[-1].append(path)
-            else:
-                chains.append([path])
-        for chain in chains:
-            table = Table.join([folder[path][0] for path in chain], SHARD_KEYS.__contains__)
-            kinds = np.concatenate([folder[path][1] for path in chain])
-            lengths = table.lengths(first=kinds == FIRST_STEP, last=kinds == LAST_STEP)
-            yield timestep_run(table, lengths, table.group("observation"), ["action"], "CHW")
-            for file in table.peek("step_type").files:
-                file.close()  # reading the discounts opened it again
+            shards[file.path] = read_shard(file)
+    folders = list(dict.fromkeys(path.parent for path in shards))
+    chains: list[list[Path]] = []
+    for path in sorted(shards, key=lambda path: (folders.index(path.parent), shard_numbers(path))):
+        if chains and shards[path][1][0] != FIRST_STEP and follows(path, chains[-1][-1]):
+            chains[-1].append(path)
+        else:
+            chains.append([path])
+    for chain in chains:
+        tables, parts = zip(*(shards[path] for path in chain), strict=True)
+        table, kinds = Table.join(tables, SHARD_KEYS.__contains__), np.concatenate(parts)
+        lengths = table.lengths(first=kinds == FIRST_STEP, last=kinds == LAST_STEP)
+        yield timestep_run(table, lengths, table.group("observation"), ["action"], "CHW")
+        table.peek("step_type").segments[-1].file.close()  # reading the discounts opened it again

@@ -47,8 +47,8 @@ def swm_runs(file: File) -> Iterator[Run]:
     kinds = recorded(table, offsets, stops - 1)
     observations = table.all_but(RECORDER_COLUMNS)
     flags = table.flags("terminated", required=False), table.time_limits()
-    table.columns |= extras
     converted = table.run(lengths, observations, *flags, final="beyond")
+    converted.extras |= extras
     as_recorded = replace(converted, final="row", late=("reward", "terminated", "truncated"))
     for low, high in pairwise([0, *np.flatnonzero(np.diff(kinds)) + 1, len(kinds)]):
         run = as_recorded if kinds[low] else converted
