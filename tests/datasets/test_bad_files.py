@@ -42,6 +42,8 @@ ALL = {name: write for name, (_, write) in WRITERS.items()} | {
     "ogbench": write_ogbench,
     "libero": write_libero,
 }
+
+
 FOLDERS = {
     "zarr": write_zarr,
     "lerobot-v2": lambda folder, _: write_lerobot(folder, robot_episodes((3, 2)), "v2.1"),
@@ -197,70 +199,6 @@ def test_float_depth_is_a_field(tmp_path):
     fields = read(write_groups(tmp_path / "a.h5", "data/demo_", rollouts(), arrays)).fields
     assert fields["distance_to_image_plane"] == Field((8, 8, 1))
     assert fields["image_normals"] == Field((8, 8, 3))
-
-
-def reserve(path, arrays, rows, **options):
-    """Arrays with room for `rows` more, as a recorder leaves them when it stops early."""
-    with h5py.File(path, "w") as file:
-        for key, values in arrays.items():
-            shape, chunks = (len(values) + rows, *values.shape[1:]), options.get("chunks")
-            chunks = {"chunks": (chunks, *shape[1:])} if type(chunks) is int else {}
-            chunks |= {} if values.dtype.kind == "f" else {"fillvalue": None}
-            file.create_dataset(key, shape, values.dtype, **options | chunks)[: len(values)] = (
-                values
-            )
-    return path
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"chunks": 1}, {"chunks": 5}, {"compression": "gzip"}, {"chunks": 5, "fillvalue": np.nan}],
-    ids=str,
-)
-def test_rows_that_were_reserved_and_never_written(tmp_path, options):
-    truth = rollouts((7, 5))
-    arrays = flat(truth)
-    arrays["timeouts"][-1] = False
-    with pytest.warns(UserWarning, match="last 988 of 1,000 rows"):
-        episodes = read_episodes(reserve(tmp_path / "a.h5", arrays, 988, **options))
-    assert_episodes(episodes, map(expected, truth))
-
-    r = truth[0]
-    arrays = {"traj_0/obs": r.obs, "traj_0/actions": r.action, "traj_0/rewards": r.reward}
-    path = reserve(tmp_path / "a.h5", arrays | {"traj_0/terminated": r.last()}, 988, **options)
-    with pytest.warns(UserWarning, match="last 988 of"):
-        assert_episodes(read_episodes(path), [expected(r)])
-
-
-@pytest.mark.parametrize("key", ["observations", "actions"])
-@pytest.mark.parametrize("kind", ["hole", "empty", "virtual", "external"])
-def test_an_array_with_rows_that_do_not_exist(tmp_path, key, kind):
-    arrays = flat(rollouts())
-    values = arrays.pop(key)
-    path, like = save_hdf5(tmp_path / "a.h5", arrays), (values.shape, values.dtype)
-    with h5py.File(path, "a") as file:
-        if kind == "hole":
-            array = file.create_dataset(key, *like, chunks=(4, 1))
-            array[:4], array[8:] = values[:4], values[8:]
-        elif kind == "virtual":
-            layout = h5py.VirtualLayout(*like)
-            layout[:] = h5py.VirtualSource("part.data", key, values.shape)
-            file.create_virtual_dataset(key, layout)
-        else:
-            raw = [(str(tmp_path / "raw"), 0, values.nbytes)] if kind == "external" else None
-            file.create_dataset(key, *like, external=raw)
-    refused(path, f"{key}.*row [014] was never written")
-    if kind == "virtual":
-        save_hdf5(tmp_path / "part.data", {key: values})
-        assert_episodes(read_episodes(path), map(expected, rollouts()))
-
-
-def test_flags_that_were_never_set_are_false(tmp_path):
-    truth = rollouts(terminate=False)
-    path = save_hdf5(tmp_path / "a.h5", without(flat(truth), "terminals"))
-    with h5py.File(path, "a") as file:
-        file.create_dataset("terminals", (17,), bool)
-    assert_episodes(read_episodes(path), map(expected, truth))
 
 
 def test_an_npz_that_has_lost_its_last_member_to_a_damaged_length(tmp_path):

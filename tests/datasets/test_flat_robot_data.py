@@ -2,11 +2,9 @@
 
 import json
 import shutil
-import subprocess
 import sys
 
 import h5py
-import hdf5plugin
 import numcodecs
 import numpy as np
 import pytest
@@ -152,18 +150,3 @@ def test_rows_outside_the_index_are_no_steps(tmp_path):
     with h5py.File(path, "a") as file:
         file["ep_len"][:] = 6, 99
     refused(path, "'action' has 21 rows where 107")
-
-
-def test_blosc_is_loaded_when_needed(tmp_path):
-    path = write_stable_worldmodel(tmp_path, TRUTH, **hdf5plugin.Blosc())
-    code = """if True:
-        import sys, gpubuf
-        sys.modules["hdf5plugin"] = None
-        try:
-            gpubuf.read(sys.argv[1])
-        except ImportError as error:
-            del sys.modules["hdf5plugin"]
-            print(error, len(gpubuf.read(sys.argv[1])))
-    """
-    out = subprocess.check_output([sys.executable, "-c", code, path], text=True)
-    assert out.strip().endswith("pip install hdf5plugin 21")

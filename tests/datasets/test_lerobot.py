@@ -17,9 +17,15 @@ from gpubuf.datasets.containers.video import VideoCursor
 CAM, PNG = "observation.images.cam", "observation.images.png"
 
 
-@pytest.fixture(params=["v2.0", "v2.1", "v3.0"])
-def folder(request, tmp_path):
-    return write_lerobot(tmp_path / "robot", robot_episodes(), request.param)
+@pytest.fixture(scope="module", params=["v2.0", "v2.1", "v3.0"])
+def original(request, tmp_path_factory):
+    return write_lerobot(tmp_path_factory.mktemp("robot"), robot_episodes(), request.param)
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    """A copy that the test may change."""
+    return shutil.copytree(original, tmp_path / "robot")
 
 
 def assert_rows(steps, episodes):
@@ -61,16 +67,17 @@ def test_chosen_episodes(folder, options, numbers):
     assert_rows(joined(read_episodes(folder, **options)), [robot_episodes()[n] for n in numbers])
 
 
-@pytest.mark.parametrize("first", range(20, 66, 5))
-def test_a_seek_lands_on_the_frame(tmp_path, first):
-    write_lerobot(tmp_path, robot_episodes((66,)))
-    steps = stored(read(tmp_path, max_steps=66 - first, take="end"))
-    assert_rows(steps, [{key: rows[first:] for key, rows in robot_episodes((66,))[0].items()}])
+def test_a_seek_lands_on_the_frame(tmp_path):
+    (episode,) = robot_episodes((66,))
+    write_lerobot(tmp_path, [episode])
+    for first in range(20, 66, 5):
+        steps = stored(read(tmp_path, max_steps=66 - first, take="end"))
+        assert_rows(steps, [{key: rows[first:] for key, rows in episode.items()}])
 
 
 def test_each_video_is_decoded_once_and_scaled_by_the_decoder(folder, monkeypatch):
-    opened, original = [], av.open
-    monkeypatch.setattr(av, "open", lambda path, **k: opened.append(path) or original(path, **k))
+    opened, real_open = [], av.open
+    monkeypatch.setattr(av, "open", lambda path, **k: opened.append(path) or real_open(path, **k))
     monkeypatch.setattr(VideoCursor, "_seek", None)
     monkeypatch.setattr("gpubuf.datasets.frames.average_areas", None)
     monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 2000)

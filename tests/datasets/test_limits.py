@@ -1,8 +1,10 @@
-"""Small files that declare endless work are refused, under a cap on memory and processor time."""
+"""Small files that declare endless work are refused, and extras are imported only when needed."""
 
 import gzip
+import json
 import lzma
 import pickle
+import re
 import struct
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import zipfile
 from contextlib import suppress
 
 import h5py
+import hdf5plugin
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,21 +20,35 @@ import pytest
 import zarr
 
 from dataset_truth import refused, rollouts
-from dataset_writers import storm_arrays, write_d4rl, write_minari
+from dataset_writers import storm_arrays, write_d4rl, write_minari, write_stable_worldmodel
 from gpubuf import FormatError, read_episodes
 from gpubuf.datasets.containers import arrow, unpickle
 from gpubuf.datasets.formats import table
 
-CAPPED = """
-import resource, sys, psutil, gpubuf, h5py
-most = psutil.Process().memory_info().vms + (2 << 30)
-resource.setrlimit(resource.RLIMIT_AS, (most, most))
-resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
-for path in sys.argv[1:]:
+FRESH_PROCESS = """
+import json, sys, gpubuf.cli
+extras = {"h5py", "hdf5plugin", "PIL", "pyarrow", "av", "zarr"}
+seen = {"imported": [*sys.modules.keys() & extras]}
+
+def outcome(path):
     try:
-        print("read", len(list(gpubuf.read_episodes(path))))
-    except (gpubuf.FormatError, MemoryError) as error:
-        print(error)
+        steps = sum(len(episode["is_last"]) for episode in gpubuf.read_episodes(path))
+        return f"read {steps} steps"
+    except (gpubuf.FormatError, MemoryError, ImportError) as error:
+        return f"{type(error).__name__}: {error}"
+
+blosc, *bombs = sys.argv[1:]
+sys.modules["hdf5plugin"] = None
+seen["without the plugin"] = outcome(blosc)
+del sys.modules["hdf5plugin"]
+seen["with the plugin"] = outcome(blosc)
+if sys.platform == "linux":
+    import psutil, resource
+    most = psutil.Process().memory_info().vms + (2 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+    seen["bombs"] = {path: outcome(path) for path in bombs}
+print(json.dumps(seen))
 """
 
 
@@ -120,14 +137,30 @@ BOMBS = [
 ]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the caps")
-def test_bombs(tmp_path):
-    paths = [tmp_path / str(index) for index in range(len(BOMBS))]
+@pytest.fixture(scope="module")
+def fresh_process(tmp_path_factory):
+    """What a new interpreter sees. The tests share one, since it takes seconds to import torch."""
+    folder = tmp_path_factory.mktemp("fresh")
+    blosc = write_stable_worldmodel(folder, rollouts(terminate=False), **hdf5plugin.Blosc())
+    paths = [folder / str(index) for index in range(len(BOMBS))]
     for path, (write, _) in zip(paths, BOMBS, strict=True):
         write(path)
-    lines = subprocess.check_output([sys.executable, "-c", CAPPED, *paths], text=True).splitlines()
-    for line, path, (_, cause) in zip(lines, paths, BOMBS, strict=True):
-        assert str(path) in line and cause in line
+    return json.loads(subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, blosc, *paths]))
+
+
+def test_importing_needs_no_extra(fresh_process):
+    assert not fresh_process["imported"]
+
+
+def test_blosc_is_loaded_when_needed(fresh_process):
+    assert re.fullmatch("ImportError.*pip install hdf5plugin", fresh_process["without the plugin"])
+    assert fresh_process["with the plugin"] == "read 21 steps"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the caps")
+def test_bombs_under_a_cap_on_memory_and_processor_time(fresh_process):
+    for (path, line), (_, cause) in zip(fresh_process["bombs"].items(), BOMBS, strict=True):
+        assert line.startswith(("FormatError", "MemoryError")) and path in line and cause in line
 
 
 def test_limits_on_episodes_row_groups_and_unpacked_bytes(tmp_path, monkeypatch):

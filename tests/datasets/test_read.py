@@ -1,8 +1,6 @@
 """`read`, and the options that it shares with `read_episodes`."""
 
 import pickle
-import subprocess
-import sys
 import threading
 import tracemalloc
 
@@ -293,12 +291,6 @@ def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):
     monkeypatch.setattr("gpubuf._threads.QUIET_SECONDS", 0)
     read(exorl[0])
     assert "reading" in capsys.readouterr().err
-
-
-def test_importing_needs_no_extra():
-    extras = {"h5py", "hdf5plugin", "PIL", "pyarrow", "av", "zarr"}
-    code = f"import sys, gpubuf.cli; print(sys.modules.keys() & {extras})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_chunks_are_not_read_as_older_dreamer_episodes(tmp_path):

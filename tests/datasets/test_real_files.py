@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from dataset_truth import joined
+from dataset_truth import assert_episodes, joined
 from gpubuf.datasets import read, read_episodes
 from gpubuf.datasets.dataset import Dataset
 
@@ -34,7 +34,7 @@ def test_totals(name, format, episodes, steps, terminations, reward, real_data):
     path = real_data.joinpath(name)
     assert Dataset(path).format == format
     stored = {key: rows.numpy() for key, rows in read(path, device="cpu").steps().items()}
-    np.testing.assert_equal(stored, joined(read_episodes(path)))
+    assert_episodes([stored], [joined(read_episodes(path))])
     assert len(stored["action"]) == steps
     assert stored["is_first"].sum() == stored["is_last"].sum() == episodes
     assert stored["terminated"].sum() == terminations

@@ -7,6 +7,8 @@ import pytest
 
 from gpubuf import FormatError, read_episodes
 
+TWELVE = (5, 1, 7, 4, 2, 3, 1, 1, 6, 2, 3, 4)  # more than ten, so that lexical order is wrong
+
 
 @dataclass
 class Rollout:
@@ -75,7 +77,9 @@ def assert_episodes(got, wanted):
     for ours, theirs in zip(got, wanted, strict=True):
         assert ours.keys() == theirs.keys()
         for key in theirs:
-            np.testing.assert_array_equal(ours[key], theirs[key], err_msg=key, strict=True)
+            a, b = np.asarray(ours[key]), np.asarray(theirs[key])
+            if a.dtype != b.dtype or not np.array_equal(a, b):  # NumPy's assertion is far slower
+                np.testing.assert_array_equal(a, b, err_msg=key, strict=True)
 
 
 def stored(buffer):
