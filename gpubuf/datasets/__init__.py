@@ -11,7 +11,7 @@ Data passes through three layers:
     reading                       the two public functions
     dataset                       a scanned source, with its fields and steps
     sources, blocks, naming       finding the files; streaming steps; `keys=` and `rename=`
-    formats, choosing             one module for each program's files; `episodes=` and `shard=`
+    formats, choosing             what each program's files mean; `episodes=` and `shard=`
     fitting                       `like=` and `fill=`
     align, frames                 rows to steps; `images=` and `size=`
     containers                    one module for each kind of file

@@ -26,7 +26,8 @@ from gpubuf.datasets.containers import arrow, unpickle
 from gpubuf.datasets.formats import table
 
 FRESH_PROCESS = """
-import json, sys, gpubuf.cli
+import gc, json, sys, gpubuf.cli
+gc.disable()  # it would walk the nested tuples again and again
 extras = {"h5py", "hdf5plugin", "PIL", "pyarrow", "av", "zarr"}
 seen = {"imported": [*sys.modules.keys() & extras]}
 

@@ -52,7 +52,9 @@ def each(runs: Callable[[File], Iterable[Run]]) -> Scanner:
 FORMATS = {
     "lerobot": Format(lerobot.is_lerobot, lerobot.lerobot_episodes),
     "diffusion_policy": Format(arrays(diffusion_policy.ENDS), each(diffusion_policy.zarr_runs)),
-    "stable_worldmodel": Format(arrays(*stable_worldmodel.INDEX), each(stable_worldmodel.swm_runs)),
+    "stable_worldmodel": Format(
+        arrays(*stable_worldmodel.INDEX), each(stable_worldmodel.indexed_runs)
+    ),
     "gpubuf": Format(native.is_native, each(native.native_runs)),
     "storm_aligned": Format(storm_pickle.is_aligned, each(storm_pickle.aligned_runs)),
     "storm": Format(storm_pickle.is_storm, each(storm_pickle.storm_runs)),

@@ -32,7 +32,7 @@ def recorded(table: Table, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
     return found
 
 
-def swm_runs(file: File) -> Iterator[Run]:
+def indexed_runs(file: File) -> Iterator[Run]:
     lengths, offsets = map(Table(file.path, file.columns, "ep_len").counts, INDEX)
     stops = offsets + lengths
     if lengths.min() < 1 or (offsets[1:] < stops[:-1]).any():

@@ -6,13 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpubuf.datasets.align import Run
-from gpubuf.datasets.containers.column import (
-    Column,
-    File,
-    as_index,
-    common_type,
-    concatenate,
-)
+from gpubuf.datasets.containers.column import Column, File, as_index, common_type, concatenate
 from gpubuf.datasets.containers.hdf5 import Hdf5
 from gpubuf.datasets.containers.npz import Npz
 from gpubuf.datasets.formats.table import TIME_LIMITS, Table, whole_file
@@ -78,7 +72,8 @@ def transitions_run(
         if f"next_{key}" in table.columns and obs.is_numeric:
             mark_jumps(table, key, last, hold and len(found) == 1)
     lengths = table.lengths(last=last)
-    observations, successors = table.group("observations"), table.group("next_observations", False)
+    observations = table.group("observations")
+    successors = table.group("next_observations", required=False)
     return table.run(lengths, observations, terminated, timeouts, successors, final="beyond")
 
 
