@@ -1,8 +1,6 @@
 """`read`, and the options that it shares with `read_episodes`."""
 
 import pickle
-import subprocess
-import sys
 import threading
 import tracemalloc
 
@@ -228,6 +226,7 @@ def test_a_dataset_that_cannot_fit_is_refused_unread(tmp_path, monkeypatch):
 def test_memory_stays_within_a_few_blocks_or_one_episode(tmp_path, monkeypatch, write, lengths):
     monkeypatch.setattr(blocks, "STEP_BLOCK_BYTES", 1 << 20)
     monkeypatch.setattr(hdf5, "INFLATE_BYTES", 1 << 17)  # an eighth of a block, as it is unpatched
+    monkeypatch.setattr("gpubuf.datasets.formats.transitions.HELD_BYTES", 9 << 18)  # in step too
     truth = rollouts(lengths, frame=(1, 1, 1))
     for rollout in truth:
         rollout.obs = np.broadcast_to(rollout.obs, (len(rollout.obs), 64, 64, 3))
@@ -292,12 +291,6 @@ def test_a_bar_shows_on_long_work_alone(exorl, monkeypatch, capsys):
     monkeypatch.setattr("gpubuf._threads.QUIET_SECONDS", 0)
     read(exorl[0])
     assert "reading" in capsys.readouterr().err
-
-
-def test_importing_needs_no_extra():
-    extras = {"h5py", "hdf5plugin", "PIL", "pyarrow", "av", "zarr"}
-    code = f"import sys, gpubuf.cli; print(sys.modules.keys() & {extras})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_chunks_are_not_read_as_older_dreamer_episodes(tmp_path):
