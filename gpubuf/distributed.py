@@ -12,8 +12,9 @@ True
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +27,10 @@ from gpubuf.buffer import Buffer, buffer_of
 from gpubuf.checkpoint.folder import Folder, Json, entries
 from gpubuf.checkpoint.history import History
 from gpubuf.checkpoint.saving import continued, remember, replace, write_shard
+from gpubuf.datasets.casting import UserArray
+from gpubuf.datasets.choosing import EpisodeNumbers
+from gpubuf.datasets.dataset import Relabel
+from gpubuf.datasets.sources import Source
 from gpubuf.fields import Store
 from gpubuf.samplers import Mix
 from gpubuf.samplers.base import Sampler
@@ -51,10 +56,44 @@ def ready(sampler: Sampler | Mix, *counts: int, group: Group = None) -> bool:
     return bool(_least(agreed, group))
 
 
-def read(path: Any, *, store: Store = "device", group: Group = None, **options: Any) -> Buffer:
+def read(
+    path: Source,
+    *,
+    like: Buffer | None = None,
+    fill: Mapping[str, UserArray] | None = None,
+    device: torch.device | str | None = None,
+    store: Store = "device",
+    max_steps: int | None = None,
+    take: str = "start",
+    format: str | None = None,
+    episodes: EpisodeNumbers = None,
+    keys: Collection[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    images: Collection[str] | None = None,
+    size: tuple[int, int] | None = None,
+    relabel: Relabel | None = None,
+    group: Group = None,
+) -> Buffer:
     """`gpubuf.read`, keeping every world-size-th episode from this rank's on."""
-    options |= {"shard": shard(group), "store": _own(store, group)}
-    return _together(lambda: datasets.read(path, **options), group)
+    read_own = partial(
+        datasets.read,
+        path,
+        like=like,
+        fill=fill,
+        device=device,
+        store=_own(store, group),
+        max_steps=max_steps,
+        take=take,
+        format=format,
+        episodes=episodes,
+        keys=keys,
+        rename=rename,
+        images=images,
+        size=size,
+        relabel=relabel,
+        shard=shard(group),
+    )
+    return _together(read_own, group)
 
 
 def weights(

@@ -1,5 +1,6 @@
 """Real processes on gloo over loopback."""
 
+import inspect
 import os
 import signal
 import subprocess
@@ -8,8 +9,8 @@ import sys
 import numpy as np
 
 import ranks
-from builders import counting
-from gpubuf import Buffer, Windows, distributed
+from builders import assert_same, counting
+from gpubuf import Buffer, Windows, distributed, read
 
 
 def launch(job, folder, size):
@@ -38,7 +39,8 @@ def test_ranks_agree_and_a_checkpoint_outlives_a_killed_one(tmp_path):
         np.savez(tmp_path / f"episodes/episode_{number}_2.npz", **arrays)
     assert launch("together", tmp_path, 2) == [0, -signal.SIGKILL]
     assert launch("regrouped", tmp_path, 3) == [0, 0, 0]
-    ranks.assert_holds(Buffer.load(tmp_path / "saved"), [0, 1, 2, 3])
+    ranks.assert_holds(joined := Buffer.load(tmp_path / "saved"), [0, 1, 2, 3])
+    assert_same(read(tmp_path / "saved").steps(), read(joined).steps())
 
 
 def test_without_a_process_group_the_world_is_one(tmp_path):
@@ -46,3 +48,8 @@ def test_without_a_process_group_the_world_is_one(tmp_path):
     assert distributed.ready(Windows(buffer, 3)) and not distributed.ready(Windows(buffer, 4))
     distributed.save(buffer, tmp_path)
     assert len(distributed.load(tmp_path)) == 3
+
+
+def test_reading_a_share_takes_every_option_of_read():
+    ours, theirs = ({*inspect.signature(f).parameters} for f in (distributed.read, read))
+    assert ours - {"path", "group"} == theirs - {"source", "shard"}

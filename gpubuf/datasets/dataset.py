@@ -36,7 +36,6 @@ class Dataset:
     def __init__(
         self,
         source: Source,
-        *,
         format: str | None = None,
         episodes: EpisodeNumbers = None,
         keys: Collection[str] | None = None,

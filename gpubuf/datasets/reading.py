@@ -85,10 +85,7 @@ def read_episodes(
         FormatError: a file cannot be read. Damaged headers are found by this call, and damaged
             values when their episode is reached.
     """
-    dataset = Dataset(
-        source, format=format, episodes=episodes, keys=keys, rename=rename, images=images,
-        size=size, relabel=relabel, shard=shard,
-    )  # fmt: skip
+    dataset = Dataset(source, format, episodes, keys, rename, images, size, relabel, shard)
     return dataset.episodes(dataset.delivered)
 
 
@@ -172,10 +169,7 @@ def read(
         max_steps = arguments.integer("max_steps", max_steps, 1)
     if like is not None:
         device = device_like(like, device)
-    dataset = Dataset(
-        source, format=format, episodes=episodes, keys=keys, rename=rename, images=images,
-        size=size, relabel=relabel, shard=shard,
-    )  # fmt: skip
+    dataset = Dataset(source, format, episodes, keys, rename, images, size, relabel, shard)
 
     fill = fill or {}
     names = dataset.delivered if like is None else names_like(dataset, like, fill)

@@ -189,3 +189,14 @@ def test_a_callback_that_works_in_place_does_not_mislead_the_other():
     options = {"strategy": "final", "ratio": 1, "terminated_fn": lambda a, d: distance(a, d) == 0}
     row = first_row(Hindsight(goal_buffer(), distance, gamma=0.9, **options), 2)
     assert (row["reward"], row["terminated"]) == (0, True)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int8, bool])
+def test_callbacks_may_answer_in_numpy(backend, dtype):
+    def scored(achieved, desired):
+        return reached(achieved, desired).cpu().numpy().astype(dtype)
+
+    options = {"gamma": 0.9, "strategy": "final", "ratio": 1, "terminated_fn": scored}
+    sampler = Hindsight(goal_buffer(), scored, **options)
+    batch = sampler.at(sampler.starts())
+    assert batch["reward"].tolist() == batch["terminated"].tolist() == [0, 0, 1, 1]

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from builders import FLAG, NUMBER, assert_same
 from gpubuf import Buffer, Field, Image, Prioritized, Windows
+from gpubuf._store import memory
 from workload import Workload
 
 
@@ -104,3 +106,18 @@ def test_collectors_a_learner_and_a_saver_at_once(backend, tmp_path):
             done.set()
     for collector in collectors:
         collector.result()
+
+
+def test_a_failed_allocation_gives_back_what_came_before_it(monkeypatch):
+    allocate, rings = memory.allocate, []
+
+    def only_once(*args):
+        if rings:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate more")
+        rings.append(weakref.ref(ring := allocate(*args)))
+        return ring
+
+    monkeypatch.setattr(memory, "allocate", only_once)
+    with pytest.raises(MemoryError, match=r"(?s)out of memory.*a: 36 bytes.*b: 36 bytes") as caught:
+        Buffer({"a": Field(), "b": Field()}, 9)
+    assert caught.value and rings[0]() is None

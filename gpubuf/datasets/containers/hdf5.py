@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from gpubuf.datasets.containers.chunks import ChunkGrid
 from gpubuf.datasets.containers.column import NUMERIC, File, Shape, rows_in, slices
@@ -182,7 +182,7 @@ class Hdf5(File):
         def inflate(corner: Shape) -> np.ndarray:
             """h5py would inflate one chunk at a time, under its lock."""
             unfiltered, data = array.read_direct_chunk(corner)
-            data = data if unfiltered else zlib.decompress(data, bufsize=grid.chunk_bytes)
+            data = data if unfiltered else zlib_ng.decompress(data, bufsize=grid.chunk_bytes)
             return np.frombuffer(data, grid.dtype).reshape(grid.chunk)
 
         least = start - start % grid.height + rows_in(row_bytes, INFLATE_BYTES)

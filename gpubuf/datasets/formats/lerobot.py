@@ -89,10 +89,18 @@ def lerobot_run(folder: LeRobotFolder, number: int, tasks: list[str], first_task
     declared: dict[str, AnyField] = {k: c.field for k, c in (plain | frames).items()}
     declared |= {key: image_for(c.shape) for key, c in frames.items() if c.dtype == np.uint8}
     return Run(
-        table.where, table.lengths(), frames | plain, results, table.columns, terminated,
-        np.zeros_like(terminated), final="beyond", declared=declared, tasks=tasks,
+        table.where,
+        table.lengths(),
+        frames | plain,
+        results,
+        table.columns,
+        terminated,
+        np.zeros_like(terminated),
+        final="beyond",
+        declared=declared,
+        tasks=tasks,
         left_out=dict.fromkeys(folder.depth_cameras, DEPTH_VIDEO),
-    )  # fmt: skip
+    )
 
 
 def lerobot_episodes(files: Iterable[File]) -> Iterator[Unopened]:

@@ -39,9 +39,16 @@ def native_run(table: Table, stored: Stored | None = None) -> Run:
     plain = {k: c for k, c in columns.items() if (c.dtype, len(c.shape)) != (np.uint8, 3)}
     declared: dict[str, AnyField] = {key: column.field for key, column in plain.items()}
     return Run(
-        table.where, lengths, columns | text, results, {}, terminated, truncated,
-        final="verbatim", declared=declared,
-    )  # fmt: skip
+        table.where,
+        lengths,
+        columns | text,
+        results,
+        {},
+        terminated,
+        truncated,
+        final="verbatim",
+        declared=declared,
+    )
 
 
 def from_buffer(stored: Stored) -> Run:
