@@ -322,3 +322,13 @@ def test_repr_sums_up_the_live_episodes():
     assert "6 of 6 steps" in text
     assert "3 episodes: mean 2, min 1, median 2, max 3 steps" in text
     assert "returns: mean 11, min 3, median 9, max 21" in text
+
+
+def test_envs_without_episodes_fall_out_of_step_and_back_in():
+    buffer, expected = Buffer({"x": NUMBER}, 9, num_envs=3), [[], [], []]
+    masks = [None] * 4 + [[1, 0, 1], None, [0, 1, 0], None, None]
+    for time, mask in enumerate(masks):
+        buffer.add({"x": [time, 10 + time, 20 + time]}, mask=mask)
+        for env in np.flatnonzero(mask or [1, 1, 1]):
+            expected[env].append(10 * env + time)
+        assert [buffer.steps(env)["x"].tolist() for env in range(3)] == [e[-3:] for e in expected]

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from math import gcd, prod
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ class Batches:
                 # Autograd must learn that values it may have saved are about to change.
                 torch.autograd.graph.increment_version(tensors)
                 return tensors
-        return [make() for make in self._makers(rows)]
+        return list(map(call, self._makers(rows)))
 
     def finish(self, tensors: list[torch.Tensor], out: Batch | None = None) -> Batch:
         if self._uploads:

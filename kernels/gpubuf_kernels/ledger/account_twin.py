@@ -23,6 +23,7 @@ from gpubuf_kernels.move.write import (
     POSITIONS,
     SIZE,
     SKIP,
+    STAGED,
     TARGETS,
 )
 
@@ -33,30 +34,29 @@ def _given(address, row, flag):
 
 
 @helper
-def _account_plainly(cursors, call, work):
-    """One step for every lane, with no episodes. Thousands of envs need so short a loop."""
-    size, lap = call[SIZE], 0
-    for lane in range(size):
-        env = ints(call[ENVS])[lane] if call[ENVS] else lane
-        head, oldest = cursors.head[env], cursors.oldest[env]
-        if not 0 <= head - lap < cursors.capacity:
-            lap = head - head % cursors.capacity
-        ints(array(work, size, HEADS))[lane], ints(array(work, size, FLOORS))[lane] = head, oldest
-        ints(array(work, size, COUNTS))[lane], ints(array(work, size, POSITIONS))[lane] = 1, lane
-        ints(array(work, size, TARGETS))[lane] = head - lap
-        head += cursors.envs
-        cursors.head[env], cursors.oldest[env] = head, max(oldest, head - cursors.capacity)
-    return 0
+def _account_in_lockstep(cursors, targets):
+    """One step for all envs, if they stand at the same one. These loops can be vectorised."""
+    envs, first, apart = cursors.envs, cursors.head[0], 0
+    for env in range(envs):
+        apart |= cursors.head[env] - env - first
+    if apart:
+        return False
+    row, floor = first % cursors.capacity, first + envs - cursors.capacity
+    for env in range(envs):
+        targets[env], cursors.head[env] = row + env, first + envs + env
+        cursors.oldest[env] = max(cursors.oldest[env], floor + env)
+    return True
 
 
 def account(given, call, work, first, stop):
-    cursors, first_flag, last_flag, _, _, _ = given[0][0]
+    cursors, first_flag, last_flag, _, work_bytes, _ = given[0][0]
     envs, capacity, episodic = cursors.envs, cursors.capacity, address_of(cursors.bounds) != 0
     size, lanes, length = call[SIZE], call[LANES], call[LENGTH]
     targets, positions = ints(array(work, size, TARGETS)), ints(array(work, size, POSITIONS))
     finals, each = size > length * lanes, size // lanes
-    if size == lanes and not (episodic or call[MASK] or call[SKIP]):
-        return _account_plainly(cursors, call, work)
+    plain = not (episodic or call[ENVS] or call[MASK] or call[SKIP] or work_bytes > STAGED)
+    if plain and size == envs == lanes and _account_in_lockstep(cursors, targets):
+        return 0
     for row in range(size):
         targets[row] = positions[row] = -1
     for lane in range(lanes):
