@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpubuf._store.device import Device
+from gpubuf._store.device import Device, address_of
 
 Batch = dict[str, torch.Tensor]
 
@@ -114,7 +114,7 @@ def _recycled(
     block = spare.pop() if spare else None
     if block is None or len(block) != nbytes + 64:
         block = np.empty(nbytes + 64, np.uint8)
-    owner = block[-block.ctypes.data % 64 :][:nbytes]
+    owner = block[-address_of(block) % 64 :][:nbytes]
     weakref.finalize(owner, spare.append, block).atexit = False
     storage = torch.from_numpy(owner).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
