@@ -104,7 +104,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             **dict.fromkeys((REWARD, DONE), Field((1,))),
             "is_first": Field((), torch.bool),
         }
-        self.buffer = Buffer(
+        self._buffer = Buffer(
             observed | others,
             (length + 1) * n_envs,
             num_envs=n_envs,
@@ -131,15 +131,20 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._sampler: _LedBy | None = None
 
     @property
+    def buffer(self) -> Buffer:
+        """The steps. It cannot be replaced, since `add` relies on its fields and newest step."""
+        return self._buffer
+
+    @property
     def device(self) -> torch.device:
         """Where batches arrive. Setting it, as `load_replay_buffer` does, moves the steps."""
-        return self.buffer.device
+        return self._buffer.device
 
     @device.setter
     def device(self, device: torch.device | str) -> None:
-        wanted, now = get_device(device), self.buffer.device
+        wanted, now = get_device(device), self._buffer.device
         if wanted.type != now.type or wanted.index not in (None, now.index or 0):
-            self.buffer, self._sampler = self.buffer.copy(device=wanted), None
+            self._buffer, self._sampler = self._buffer.copy(device=wanted), None
 
     def add(  # type: ignore[override]
         self,
@@ -165,7 +170,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 ended, step[DONE] = terminated.ravel() != 0, terminated.flatten()
                 ended[late], step[DONE][late] = True, 0
 
-        storage, last = self.buffer._storage, self._newest
+        storage, last = self._buffer._storage, self._newest
         before = None
         if last is None or self._ended is not None or not all(map(_identical, given, last)):
             before = self._observed("obs", given)
@@ -225,7 +230,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         With `n_steps` above 1 there are discounts `[B, 1]`. `env` normalizes as it would now.
         """
         if self._sampler is None or self._sampler.n_steps != self.n_steps:
-            self._sampler = _LedBy(self.buffer, self._forms, self.n_steps)
+            self._sampler = _LedBy(self._buffer, self._forms, self.n_steps)
         batch = self._sampler.sample(batch_size)
         rewards, discounts = batch[REWARD], None
         if env is not None:
@@ -253,7 +258,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def reset(self) -> None:
         """Drop every transition."""
         self._newest = None
-        self.buffer.clear()
+        self._buffer.clear()
         super().reset()
 
     def __getstate__(self) -> dict[str, Any]:

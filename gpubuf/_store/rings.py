@@ -59,9 +59,8 @@ class Ring:
         if self.need is None:
             self.addresses = Device().state(self._capacity)
         elif self._geometry is None:
-            self.rows = memory.allocate(
-                (self._capacity, self.field.nbytes), self.need.store, device
-            )
+            shape = self._capacity, self.field.nbytes
+            self.rows = memory.allocate(shape, self.need.store, device)
         else:
             # Only the bytes follow the store. Their index lies where the codec runs.
             data, *rest = archive.layout(self._geometry).values()
