@@ -68,20 +68,43 @@ class ReplayBuffer:
         self._samplers: dict[tuple[str, int], Any] = {}  # by kind and window length
         self._length, self._counted = 0, self._version()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        made = "demonstrations" in vars(self)
+        if made and (name == "buffer" or (name == "demonstrations" and value is not None)):
+            self._check_fit(name, value)
+        super().__setattr__(name, value)
+
+    def _check_fit(self, name: str, other: Any) -> None:
+        if not isinstance(other, Buffer):
+            raise TypeError(f"{name} must be a Buffer, as Buffer.load gives, not {type(other)}")
+        ours, theirs = (
+            {key: (field.shape, field.dtype) for key, field in buffer.fields.items()}
+            for buffer in (self.buffer, other)
+        )
+        if ours != theirs:
+            advice = "; read them with like=replay.buffer" * (name == "demonstrations")
+            raise ValueError(f"{name} must have the fields {ours}, not {theirs}{advice}")
+        sizes = self.buffer.num_envs, self.buffer.capacity
+        if name == "buffer" and (other.num_envs, other.capacity) != sizes:
+            raise ValueError(
+                f"buffer must have {sizes[0]} envs and the capacity {sizes[1]}, not "
+                f"{other.num_envs} and {other.capacity}; its copy(capacity=...) changes the latter"
+            )
+
     def _version(self) -> tuple[Ledger, int]:
         """It changes when the steps do, or when `buffer` is set to another."""
         ledger = self.buffer._storage.ledger
         return ledger, ledger.changes
 
     def __len__(self) -> int:
-        return self.length * self.buffer.num_envs
+        return self.length * self.num_envs
 
     @property
     def length(self) -> int:
         """Steps in each env."""
         # STORM asks at every step, and a count waits for the device. So `append` keeps it up.
         if self._counted != (version := self._version()):
-            self._length, self._counted = len(self.buffer) // self.buffer.num_envs, version
+            self._length, self._counted = len(self.buffer) // self.num_envs, version
         return self._length
 
     @property

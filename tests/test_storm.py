@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpubuf import Buffer, NotReady
+from gpubuf import Buffer, NotReady, read
 from gpubuf.storm import ReplayBuffer
 
 
@@ -100,3 +100,18 @@ def test_it_can_be_pickled_at_any_time(tmp_path):
 def test_a_warm_up_shorter_than_a_window_is_named():
     with pytest.raises(NotReady, match=r"batch_length=8 .* there are 6 in each env.*warmup_length"):
         filled(6).sample(1, 0, 8)
+
+
+def test_buffers_that_do_not_fit_are_refused(tmp_path):
+    replay, path = filled(3), write_demonstration(tmp_path / "a.pkl", 7, 255)
+    for name, value, message in [
+        ("buffer", "folder", "must be a Buffer"),
+        ("buffer", replay.buffer.copy(capacity=8), "the capacity 21, not 2 and 8"),
+        ("buffer", ReplayBuffer((4, 5, 3), 3, 21).buffer, "must have 2 envs"),
+        ("buffer", ReplayBuffer((5, 5, 3), 2, 21).buffer, "must have the fields"),
+        ("demonstrations", read(path), "like=replay.buffer"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            setattr(replay, name, value)
+    replay.demonstrations = read(path, like=replay.buffer)
+    assert (len(replay), len(replay.sample(1, 2, 3)[0])) == (6, 3)

@@ -43,7 +43,9 @@ def contents(storage: Storage) -> Iterator[str]:
     for name, field in storage.fields.items():
         kind = f"Image {field.layout}" if isinstance(field, Image) else str(field.dtype)
         parts = [f"{name!r}: {kind.removeprefix('torch.')} {list(field.shape)}"]
-        if (store := field.store or storage.store) != "device":
+        if storage.rings[name].addresses is not None:
+            parts.append("mapped from its checkpoint")
+        elif (store := field.store or storage.store) != "device":
             parts.append(f"in {store}")
         if storage.rings[name].archive and filled:
             parts.append(f"compressed {compression_ratio(storage, name):.1f} times")

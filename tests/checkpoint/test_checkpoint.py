@@ -269,7 +269,7 @@ def test_a_mapped_checkpoint_is_frozen_and_never_changes(backend, tmp_path, smal
     buffer.extend({"obs": frames, "is_last": np.arange(30) % 7 == 0}, env=0)
     buffer.save(tmp_path)
     mapped = Buffer.load(tmp_path, mmap=True)
-    assert mapped.frozen and mapped.nbytes < 20 * 192
+    assert mapped.frozen and mapped.nbytes < 20 * 192 and "mapped from" in repr(mapped)
     for _ in range(2):
         assert_same(*(Windows(b, 4, episodes="pad", seed=0).sample(8) for b in (mapped, buffer)))
         for each in (mapped, buffer):
