@@ -112,10 +112,7 @@ def compression(inspected: Inspected) -> Iterator[tuple[str, str]]:
         ratio = trial.compression_ratio(name)
         budget = budget_for(spec.planar_shape, inspected.envs, max(steps, inspected.envs), ratio)
         measured = f"{name}: {ratio:.1f} times on {len(trial):,} frames"
-        yield (
-            "compression",
-            f"{measured}; max_bytes of {size_text(budget)} keeps that ratio",
-        )
+        yield "compression", f"{measured}; max_bytes of {size_text(budget)} keeps that ratio"
 
 
 def outcomes(inspected: Inspected) -> Iterator[tuple[str, str]]:

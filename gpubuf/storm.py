@@ -8,7 +8,6 @@ import torch
 
 from gpubuf import _arguments as arguments
 from gpubuf._eager import eager
-from gpubuf._store.ledger import Ledger
 from gpubuf.buffer import Buffer
 from gpubuf.datasets import read
 from gpubuf.errors import NotReady
@@ -39,8 +38,7 @@ class ReplayBuffer:
             STORM's own batches.
     """
 
-    _counted: tuple[Ledger, int] | None = None  # the version that `_length` is for
-    _sampled: tuple[Buffer, Buffer | None] | None = None  # the buffers that `_samplers` are for
+    _counted = -1  # the buffer's count of changes when `_length` was right
 
     def __init__(
         self,
@@ -66,12 +64,15 @@ class ReplayBuffer:
         self.demonstrations: Buffer | None = None
         self._pixels = pixels
         self._samplers: dict[tuple[str, int], Any] = {}  # by kind and window length
-        self._length, self._counted = 0, self._version()
+        self._length = self._counted = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
-        made = "demonstrations" in vars(self)
-        if made and (name == "buffer" or (name == "demonstrations" and value is not None)):
-            self._check_fit(name, value)
+        if name in ("buffer", "demonstrations") and name in vars(self):
+            if name == "buffer" or value is not None:
+                self._check_fit(name, value)
+            self._samplers = {}
+            if name == "buffer":
+                self._counted = -1
         super().__setattr__(name, value)
 
     def _check_fit(self, name: str, other: Any) -> None:
@@ -91,11 +92,6 @@ class ReplayBuffer:
                 f"{other.num_envs} and {other.capacity}; its copy(capacity=...) changes the latter"
             )
 
-    def _version(self) -> tuple[Ledger, int]:
-        """It changes when the steps do, or when `buffer` is set to another."""
-        ledger = self.buffer._storage.ledger
-        return ledger, ledger.changes
-
     def __len__(self) -> int:
         return self.length * self.num_envs
 
@@ -103,8 +99,8 @@ class ReplayBuffer:
     def length(self) -> int:
         """Steps in each env."""
         # STORM asks at every step, and a count waits for the device. So `append` keeps it up.
-        if self._counted != (version := self._version()):
-            self._length, self._counted = len(self.buffer) // self.num_envs, version
+        if self._counted != (changes := self.buffer._storage.ledger.changes):
+            self._length, self._counted = len(self.buffer) // self.num_envs, changes
         return self._length
 
     @property
@@ -116,10 +112,9 @@ class ReplayBuffer:
 
     def append(self, obs: Any, action: Any, reward: Any, termination: Any) -> None:
         """Add one step: each `[num_envs, ...]`, with `obs` uint8 HWC."""
-        length = self.length
+        length, ledger = self.length, self.buffer._storage.ledger
         self.buffer.add({"obs": obs, "action": action, "reward": reward, "terminated": termination})
-        self._counted = ledger, _ = self._version()
-        self._length = min(length + 1, ledger.ring)
+        self._length, self._counted = min(length + 1, ledger.ring), ledger.changes
 
     def load_trajectory(self, path: str | os.PathLike[str]) -> None:
         """Load demonstrations from a STORM pickle, in place of any earlier ones."""
@@ -142,7 +137,7 @@ class ReplayBuffer:
         return self._draw("external", batch_length, to_device, batch_size)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_samplers": {}, "_sampled": None, "_counted": None}
+        return vars(self) | {"_samplers": {}, "_counted": -1}
 
     def _sampler(self, kind: str, length: int) -> Any:
         if (kind, length) not in self._samplers:
@@ -160,8 +155,6 @@ class ReplayBuffer:
         return self._samplers[kind, length]
 
     def _draw(self, kind: str, length: int, device: Any, *counts: int) -> Sample:
-        if self._sampled != (buffers := (self.buffer, self.demonstrations)):
-            self._samplers, self._sampled = {}, buffers
         try:
             batch = self._sampler(kind, length).sample(*counts)
         except NotReady:
